@@ -1,5 +1,16 @@
 """Seeded synthetic problems with known answers."""
 
+from torchlr.data.cdnet import CDnetDataset, LabelledClip
+from torchlr.data.clips import CHALLENGES, Clip, synthetic_clip
 from torchlr.data.scenes import ReflectionScene, reflection_scene
 
-__all__ = ["ReflectionScene", "reflection_scene"]
+__all__ = [
+    "CHALLENGES",
+    "CDnetDataset",
+    "Clip",
+    "LabelledClip",
+    "ReflectionScene",
+    "reflection_scene",
+    "synthetic_clip",
+]
+from torchlr.data.matrices import Planted, planted_matrix
