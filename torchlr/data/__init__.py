@@ -9,7 +9,9 @@ __all__ = [
     "CDnetDataset",
     "Clip",
     "LabelledClip",
+    "Planted",
     "ReflectionScene",
+    "planted_matrix",
     "reflection_scene",
     "synthetic_clip",
 ]

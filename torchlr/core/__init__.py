@@ -1,0 +1,7 @@
+"""What every solver shares: the loop, the problem, the result and the registry."""
+
+from torchlr.core.component import Component
+from torchlr.core.loop import Backward, Iterative, Layer, Run
+from torchlr.core.problem import Problem
+from torchlr.core.registry import register
+from torchlr.core.solver import ClosedForm, Decomposition, Parts, Solver, WarmStart

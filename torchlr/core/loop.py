@@ -1,0 +1,257 @@
+"""The one loop: stopping, unrolling, learnable schedules and gradient modes."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
+
+from torchlr import ops
+from torchlr.core import implicit, trees
+from torchlr.core.component import Component
+
+Backward = Literal["unrolled", "checkpoint", "truncated", "implicit"]
+Callback = Callable[[int, Tensor], None]
+
+
+class Layer(NamedTuple):
+    """One iteration's 0-based number, and its learned gains."""
+
+    number: int
+    gains: dict[str, Tensor]
+
+    def gain(self, name: str) -> Tensor | float:
+        """The factor on the default of the hyperparameter `name`: 1 until it is trained."""
+        return self.gains[name] if self.gains else 1.0
+
+
+class Run(NamedTuple):
+    """Where the loop ended. `history` holds one run per iteration, on request."""
+
+    state: Any
+    iterations: Tensor
+    converged: Tensor
+    residual: Tensor
+    dual_residual: Tensor
+    history: tuple["Run", ...] = ()
+
+
+class Iterative(Component):
+    """An iteration that is both a fixed-parameter solver and a network to train.
+
+    A subclass gives `learnable`, `step` and `residual`, and calls `run`. Problems and states are
+    named tuples, and each tensor in them leads with the batch and keeps its shape.
+
+    Args:
+        max_iterations: The limit when iterating to convergence.
+        tolerance: The residual below which a batch item has converged.
+        layers, tied, backward, window: See `unroll`.
+    """
+
+    learnable: ClassVar[tuple[str, ...]] = ()
+    stages: ClassVar[int] = 1  # runs with gains of their own, such as pyramid levels
+    stationary: ClassVar[bool] = False  # whether the answer is a fixed point of `step` after `pin`
+
+    max_iterations: int = 100
+    tolerance: float = 1e-5
+    layers: int | None = None
+    tied: bool = False
+    backward: Backward = "unrolled"
+    window: int = 4
+
+    def __post_init__(self) -> None:
+        self.require_positive("max_iterations", "layers", "window")
+        if self.backward not in get_args(Backward):
+            raise ValueError(f"backward must be one of {get_args(Backward)}, not {self.backward!r}")
+        if self.backward in ("checkpoint", "truncated") and self.layers is None:
+            raise ValueError(f"backward={self.backward!r} needs a fixed depth: use .unroll(k)")
+        if self.backward == "implicit" and not self.stationary:
+            raise ValueError(
+                f"{type(self).__name__}'s step is not stationary, so it has no implicit gradient;"
+                " backward='checkpoint' saves memory too"
+            )
+        if self.backward == "implicit" and self.layers is not None:
+            self.tied = True  # a fixed point belongs to one step, repeated
+        count = self.stages * (1 if self.tied else self.layers or 0)
+        names = self.learnable if self.layers else ()
+        self.log_gains = nn.ParameterDict([(n, nn.Parameter(torch.zeros(count))) for n in names])
+
+    def step(self, problem: Any, state: Any, layer: Layer) -> Any:
+        """The state after one iteration."""
+        raise NotImplementedError
+
+    def residual(self, problem: Any, before: Any, after: Any) -> Tensor:
+        """What `tolerance` bounds: one relative value per batch item, in any shape."""
+        raise NotImplementedError
+
+    def dual_residual(self, problem: Any, before: Any, after: Any) -> Tensor:
+        """The distance from optimality, for methods whose `residual` only measures feasibility."""
+        return self.residual(problem, before, after)
+
+    def pin(self, problem: Any, state: Any) -> Any:
+        """`state` with any schedule, such as a growing penalty, held at a moderate value."""
+        return state
+
+    def unroll(
+        self, layers: int, tied: bool = False, backward: Backward = "unrolled", window: int = 4
+    ) -> Self:
+        """A new module of exactly `layers` iterations, with a learnable gain per hyperparameter.
+
+        Untrained, it equals that many iterations of this one. Gains already learned carry over, and
+        added layers repeat the last.
+
+        Args:
+            layers: The depth.
+            tied: Share the gains between layers.
+            backward: "unrolled" keeps every layer for the backward pass. "checkpoint" gives the
+                same gradient, and recomputes most layers. "truncated" goes through the last
+                `window` layers only. "implicit" ties the layers and differentiates the fixed point
+                in constant memory; it needs enough layers to converge.
+            window: The layers that a truncated gradient reaches.
+        """
+        net = dataclasses.replace(
+            copy.deepcopy(self), layers=layers, tied=tied, backward=backward, window=window
+        )
+        weights = self.state_dict()
+        for name, learned in self.log_gains.items():
+            rows = learned.detach().view(self.stages, -1)
+            source = torch.arange(1 if net.tied else layers).clamp_max(rows.shape[1] - 1)
+            weights[f"log_gains.{name}"] = rows[:, source].flatten()
+        net.load_state_dict(copy.deepcopy(weights), strict=False, assign=True)
+        return net.train(self.training)
+
+    def schedule(self) -> dict[str, Tensor]:
+        """Each hyperparameter's gains, stage after stage; empty unless unrolled."""
+        return {name: log_gain.detach().exp() for name, log_gain in self.log_gains.items()}
+
+    def run(
+        self,
+        problem: Any,
+        state: Any,
+        *,
+        stage: int = 0,
+        limit: int | None = None,
+        keep_iterates: bool = False,
+        progress: bool = False,
+        callback: Callback | None = None,
+    ) -> Run:
+        """Iterate from `state`: `layers` times if unrolled, or else until each item converges.
+
+        `limit` replaces `max_iterations`. `callback(iteration, residual)` follows each iteration.
+        """
+        like = next(x for x in trees.tensors(state) if x.is_floating_point())
+        count = self.layers or limit or self.max_iterations
+        bar = tqdm(total=count, desc=type(self).__name__, leave=False) if progress else None
+        history: list[Run] = []
+
+        def observe(number: int, run: Run) -> None:
+            if keep_iterates:
+                history.append(run)
+            if bar is not None:
+                bar.set_postfix(residual=f"{run.residual.max():.1e}", refresh=False)
+                bar.update()
+            if callback is not None:
+                callback(number + 1, run.residual)
+
+        watcher = observe if keep_iterates or progress or callback else None
+        by_fixed_point = self.backward == "implicit" and torch.is_grad_enabled()
+        with torch.autocast(like.device.type, enabled=False):
+            layers = self._layers(stage, like)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not by_fixed_point):
+                if self.layers is None:
+                    run = self._converge(problem, state, count, watcher)
+                else:
+                    run = self._pass_through(problem, state, layers, watcher)
+            if by_fixed_point:
+                run = self._attach(problem, run, layers[-1] if layers else Layer(count, {}))
+                history[-1:] = [run] * keep_iterates
+        if bar is not None:
+            bar.close()
+        return Run(*run[:-1], tuple(history))
+
+    def _layers(self, stage: int, like: Tensor) -> list[Layer]:
+        if not self.layers or not self.learnable:
+            return [Layer(number, {}) for number in range(self.layers or 0)]
+        # Stacked, so that every parameter gets a gradient, as DistributedDataParallel expects.
+        table = torch.stack([self.log_gains[name] for name in self.learnable], -1).to(like).exp()
+        rows = table.view(self.stages, -1, len(self.learnable))[stage].expand(self.layers, -1)
+        return [
+            Layer(number, dict(zip(self.learnable, row.unbind(), strict=True)))
+            for number, row in enumerate(rows.unbind())
+        ]
+
+    def _attach(self, problem: Any, run: Run, layer: Layer) -> Run:
+        needed = [*trees.tensors(problem), *self.parameters()]
+        if not any(x.requires_grad for x in needed):
+            return run
+
+        def stationary_step(state: Any) -> Any:
+            return self.step(problem, self.pin(problem, state), layer)
+
+        return run._replace(state=implicit.attach(stationary_step, run.state, self.tolerance))
+
+    def _report(self, problem: Any, before: Any, after: Any, number: int) -> Run:
+        with torch.no_grad():
+            residual = self.residual(problem, before, after).detach().flatten()
+            dual = self.dual_residual(problem, before, after).detach().flatten()
+        iterations = torch.full_like(residual, number + 1, dtype=torch.long)
+        return Run(after, iterations, residual < self.tolerance, residual, dual)
+
+    def _converge(self, problem: Any, state: Any, limit: int, watcher: Callable | None) -> Run:
+        """Items leave the batch as they finish, so each ends as it would alone."""
+        if not ops.eager():
+            raise RuntimeError("stopping early depends on values: trace or vmap .unroll(k) instead")
+        whole: Run | None = None
+        active: Tensor | None = None
+        for number in range(limit):
+            before, state = state, self.step(problem, state, Layer(number, {}))
+            with torch.no_grad():
+                going = self.residual(problem, before, state).flatten() >= self.tolerance
+            remaining = int(going.sum()) if number + 1 < limit else 0
+            if remaining == len(going) and watcher is None:
+                continue
+            run = self._report(problem, before, state, number)
+            whole = run if whole is None or active is None else trees.place(whole, active, run)
+            if watcher is not None:
+                watcher(number, whole)
+            if remaining == 0:
+                break
+            if remaining < len(going):
+                staying = going.nonzero()[:, 0]
+                active = staying if active is None else active[staying]
+                problem, state = trees.select((problem, state), staying)
+        assert whole is not None
+        return whole
+
+    def _pass_through(
+        self, problem: Any, state: Any, layers: list[Layer], watcher: Callable | None
+    ) -> Run:
+        def advance(state: Any, segment: list[Layer]) -> tuple[Any, list[Run]]:
+            runs = []
+            for layer in segment:
+                before, state = state, self.step(problem, state, layer)
+                if watcher is not None or layer.number == len(layers) - 1:
+                    runs.append(self._report(problem, before, state, layer.number))
+            return state, runs
+
+        recompute = self.backward == "checkpoint" and torch.is_grad_enabled()
+        length = math.isqrt(len(layers) // 2) or 1 if recompute else 1
+        first_tracked = len(layers) - self.window if self.backward == "truncated" else 0
+        for first in range(0, len(layers), length):
+            segment = layers[first : first + length]
+            if recompute:
+                state, runs = checkpoint(advance, state, segment, use_reentrant=False)
+            elif first < first_tracked:
+                with torch.no_grad():
+                    state, runs = advance(state, segment)
+            else:
+                state, runs = advance(state, segment)
+            if watcher is not None:
+                for offset, run in enumerate(runs):
+                    watcher(first + offset, run)
+        return runs[-1]

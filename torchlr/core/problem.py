@@ -1,0 +1,120 @@
+"""A matrix as solvers see it: checked, batched and at unit scale."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.ops.linalg import MATRIX
+
+
+class Problem(NamedTuple):
+    """One batch of matrices.
+
+    Attributes:
+        matrix: (batch, m, n), with a root mean square of 1 where observed and zeros elsewhere.
+        mask: (batch, m, n) in the matrix's type, 1 where observed; None when everything is.
+        scale: (batch, 1, 1). An option in the input's units is divided by it.
+        frame_shape: The shape of one column as a picture, (h, w) or (c, h, w), if the caller said.
+        seed: For `ops.random`.
+        setup: What the solver's `prepare` returned.
+    """
+
+    matrix: Tensor
+    mask: Tensor | None
+    scale: Tensor
+    frame_shape: tuple[int, ...] | None
+    seed: int
+    setup: Any = None
+
+    @property
+    def rows(self) -> int:
+        return self.matrix.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.matrix.shape[-1]
+
+    def observed(self, x: Tensor) -> Tensor:
+        """`x` with zeros at the missing entries."""
+        return x if self.mask is None else x * self.mask
+
+    def filled(self, data: Tensor, estimate: Tensor) -> Tensor:
+        """`data` where observed, and `estimate` at the missing entries."""
+        return data if self.mask is None else torch.lerp(estimate, data, self.mask)
+
+    def constant(self, value: float) -> Tensor:
+        """`value` for each batch item, as (batch, 1, 1)."""
+        return torch.full_like(self.scale, value)
+
+    def share_observed(self) -> Tensor:
+        """The share of entries that are observed, at least one entry's, as (batch, 1, 1)."""
+        if self.mask is None:
+            return self.constant(1.0)
+        return self.mask.mean(MATRIX, keepdim=True).clamp_min(1 / (self.rows * self.columns))
+
+    def relative(self, difference: Tensor) -> Tensor:
+        """The Frobenius norm of `difference` over that of the matrix, as (batch, 1, 1)."""
+        return ops.norm(difference) / (self.rows * self.columns * self.share_observed()).sqrt()
+
+
+def as_tensor(data: Any, name: str) -> Tensor:
+    """A real tensor from a tensor, an array or nested lists."""
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array: pass its data, and mask=~array.mask")
+    if not isinstance(data, Tensor):
+        array = np.asarray(data)
+        data = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    if data.is_complex():
+        raise TypeError(f"{name} must be real, not {data.dtype}")
+    return data if data.layout == torch.strided else data.to_dense()
+
+
+def checked_matrix(matrix: Any) -> Tensor:
+    """`matrix` as a non-empty tensor (..., m, n) in float32 or float64."""
+    matrix = as_tensor(matrix, "matrix")
+    if matrix.dim() < 2 or matrix.numel() == 0:
+        raise ValueError(f"expected a non-empty matrix (..., m, n), not {tuple(matrix.shape)}")
+    return matrix if matrix.dtype == torch.float64 else matrix.float()
+
+
+def _checked_mask(mask: Any, matrix: Tensor) -> Tensor:
+    mask = as_tensor(mask, "mask").to(matrix.device)
+    sides = zip(reversed(mask.shape), reversed(matrix.shape), strict=False)
+    if mask.dim() > matrix.dim() or any(side not in (1, full) for side, full in sides):
+        raise ValueError(f"mask {tuple(mask.shape)} does not fit matrix {tuple(matrix.shape)}")
+    if mask.is_floating_point() and ops.eager() and ((mask != 0) & (mask != 1)).any():
+        raise ValueError("mask holds values other than 0 and 1; for weights, use the dlam solver")
+    return mask.bool().expand(matrix.shape)
+
+
+def pose(matrix: Tensor, mask: Any, frame_shape: tuple[int, ...] | None, seed: int) -> Problem:
+    """The problem for a `checked_matrix`."""
+    rows, columns = matrix.shape[-2:]
+    if frame_shape is not None:
+        frame_shape = tuple(frame_shape)
+        if len(frame_shape) not in (2, 3) or math.prod(frame_shape) != rows:
+            raise ValueError(
+                f"frame_shape {frame_shape} must be (h, w) or (c, h, w) with {rows} entries,"
+                " as the matrix holds one frame per column"
+            )
+    if mask is not None:
+        mask = _checked_mask(mask, matrix)
+        matrix = torch.where(mask, matrix, 0)
+        mask = mask.reshape(-1, rows, columns).to(matrix)
+    matrix = matrix.reshape(-1, rows, columns).contiguous()
+    values = matrix.detach()
+    peak = values.amax(MATRIX, keepdim=True).maximum(-values.amin(MATRIX, keepdim=True))
+    if ops.eager() and not peak.isfinite().all():
+        raise ValueError(
+            "the matrix holds NaN or infinity; mark missing entries with mask=matrix.isfinite()"
+        )
+    # By the peak first, since squares of the raw values can overflow or vanish.
+    blank = peak < torch.finfo(peak.dtype).tiny
+    peak = torch.where(blank, 1, peak)
+    problem = Problem(matrix / peak, mask, peak, frame_shape, seed)
+    spread = torch.where(blank, 1, problem.relative(problem.matrix))
+    return problem._replace(matrix=problem.matrix / spread, scale=peak * spread)

@@ -1,0 +1,189 @@
+"""The base of every matrix solver: checks, scaling, batching, warm starts and the result."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import registry, trees
+from torchlr.core.loop import Callback, Iterative, Run
+from torchlr.core.problem import Problem, checked_matrix, pose
+
+
+class WarmStart(NamedTuple):
+    """A solver's variables, batched and at unit scale, and a sketch of the matrix they fit."""
+
+    variables: Any
+    sketch: Tensor
+
+
+class Decomposition(NamedTuple):
+    """A matrix split into parts that sum to it wherever it was observed.
+
+    Attributes:
+        low_rank: (..., m, n), with missing entries filled in.
+        sparse: (..., m, n), zero at missing entries.
+        noise: (..., m, n), the remainder, zero at missing entries.
+        iterations: (...), the iterations that each item took.
+        converged: (...), whether `residual` ended below the solver's tolerance.
+        residual: (...), the solver's stopping measure.
+        dual_residual: (...), the distance from optimality where `residual` only measures
+            feasibility, and otherwise equal to it.
+        state: Pass it as `state=` to go on from here.
+        iterates: One decomposition per iteration, with `keep_iterates=True`.
+    """
+
+    low_rank: Tensor
+    sparse: Tensor
+    noise: Tensor
+    iterations: Tensor
+    converged: Tensor
+    residual: Tensor
+    dual_residual: Tensor
+    state: WarmStart
+    iterates: tuple["Decomposition", ...] = ()
+
+
+class Solver(Iterative):
+    """Splits matrices (..., m, n) into low-rank, sparse and noise parts.
+
+    A subclass gives `start` and `step`, and overrides `prepare`, `residual` and `parts` as needed.
+    """
+
+    takes_mask: ClassVar[bool] = False
+    symmetric: ClassVar[bool] = False  # whether the transposed input gives the transposed result
+    continuation: ClassVar[tuple[str, ...]] = ()  # state fields that restart for a new matrix
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rank = getattr(self, "rank", None)
+        if rank is not None and (rank != int(rank) or rank < 1):
+            raise ValueError(f"rank must be a whole number of at least 1, not {rank}")
+
+    def prepare(self, problem: Problem) -> Any:
+        """Constants derived from the data, which the other methods find in `problem.setup`."""
+        return None
+
+    def start(self, problem: Problem) -> Any:
+        """The state before the first iteration."""
+        raise NotImplementedError
+
+    def parts(self, problem: Problem, state: Any) -> tuple[Tensor, Tensor]:
+        """The low-rank and sparse parts of a state."""
+        return state.low_rank, state.sparse
+
+    def residual(self, problem: Problem, before: Any, after: Any) -> Tensor:
+        """By default, the relative change of the low-rank and sparse parts."""
+        old, new = self.parts(problem, before), self.parts(problem, after)
+        return problem.relative(new[0] - old[0]).hypot(problem.relative(new[1] - old[1]))
+
+    def resume(self, problem: Problem, warm: WarmStart) -> Any:
+        """The state to go on from. Schedules restart unless the matrix is the same."""
+        fresh, state = self.start(problem), warm.variables
+        shapes = [[x.shape for x in trees.tensors(s)] for s in (fresh, state)]
+        if type(state) is not type(fresh) or shapes[0] != shapes[1]:
+            raise ValueError("state= comes from another solver, or from a matrix of another shape")
+        pairs = zip(trees.tensors(state), trees.tensors(fresh), strict=True)
+        state = trees.with_tensors(state, [old.to(new) for old, new in pairs])
+        sketch = _sketch(problem)
+        same = ops.norm(sketch - warm.sketch.to(sketch)) <= 1e-6 * ops.norm(sketch)
+        for name in self.continuation:
+            old = getattr(state, name)
+            keep = same.view(-1, *[1] * (old.dim() - 1))
+            state = state._replace(**{name: torch.where(keep, old, getattr(fresh, name))})
+        return state
+
+    def solve(self, problem: Problem, warm: WarmStart | None, **watch: Any) -> Run:
+        """Run the loop on a prepared problem."""
+        state = self.start(problem) if warm is None else self.resume(problem, warm)
+        return self.run(problem, state, **watch)
+
+    def forward(
+        self,
+        matrix: Any,
+        mask: Any = None,
+        frame_shape: tuple[int, ...] | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        state: WarmStart | None = None,
+        keep_iterates: bool = False,
+        progress: bool = False,
+        callback: Callback | None = None,
+    ) -> Decomposition:
+        """Decompose `matrix`, in float64 if it is, and otherwise in float32.
+
+        Args:
+            matrix: A tensor or array (..., m, n); for video, one frame per column.
+            mask: True where observed, broadcast against the matrix. Other entries may be NaN.
+            frame_shape: (h, w) or (c, h, w) of one column, for solvers with a spatial prior.
+            generator: The source of randomness. Without one, every call draws the same values.
+            state: An earlier result's `state`, as a warm start.
+            keep_iterates: Return every iteration's result in `iterates`.
+            progress: Show a progress bar.
+            callback: Called with the iteration count and the residuals after each iteration.
+        """
+        if mask is not None and not self.takes_mask:
+            able = sorted(n for n, entry in registry.entries.items() if entry.solver.takes_mask)
+            raise ValueError(
+                f"{type(self).__name__} cannot use mask=; these can: {', '.join(able)}"
+            )
+        if state is not None and not isinstance(state, WarmStart):
+            raise TypeError(f"state= takes an earlier result's .state, not {type(state).__name__}")
+        matrix = checked_matrix(matrix)
+        with torch.autocast(matrix.device.type, enabled=False):
+            problem = pose(matrix, mask, frame_shape, ops.random.seed_from(generator))
+            problem = problem._replace(setup=self.prepare(problem))
+            run = self.solve(
+                problem, state, keep_iterates=keep_iterates, progress=progress, callback=callback
+            )
+            return self._result(matrix, problem, run, _sketch(problem))
+
+    def _result(self, matrix: Tensor, problem: Problem, run: Run, sketch: Tensor) -> Decomposition:
+        low_rank, sparse = self.parts(problem, run.state)
+        low_rank = (low_rank * problem.scale).reshape(matrix.shape)
+        sparse = (problem.observed(sparse) * problem.scale).reshape(matrix.shape)
+        noise = matrix - low_rank - sparse
+        if problem.mask is not None:
+            noise = torch.where(problem.mask.reshape(matrix.shape) > 0, noise, 0)
+        batch = matrix.shape[:-2]
+        return Decomposition(
+            low_rank,
+            sparse,
+            noise,
+            run.iterations.reshape(batch),
+            run.converged.reshape(batch),
+            run.residual.reshape(batch),
+            run.dual_residual.reshape(batch),
+            WarmStart(run.state, sketch),
+            tuple(self._result(matrix, problem, earlier, sketch) for earlier in run.history),
+        )
+
+
+class Parts(NamedTuple):
+    """The state of a solver that keeps nothing else."""
+
+    low_rank: Tensor
+    sparse: Tensor
+
+
+class ClosedForm(Solver):
+    """A solver without iterations: a subclass gives only `fit`, and has nothing to learn."""
+
+    stationary = True
+
+    def fit(self, problem: Problem) -> Tensor:
+        """The low-rank part; the rest of the matrix counts as sparse."""
+        raise NotImplementedError
+
+    def solve(self, problem: Problem, warm: WarmStart | None, **watch: Any) -> Run:
+        low_rank, zero = self.fit(problem), problem.constant(0).flatten()
+        run = Run(
+            Parts(low_rank, problem.matrix - low_rank), (zero + 1).long(), zero == 0, zero, zero
+        )
+        return Run(*run[:-1], (run,) * (self.layers or 1) if watch["keep_iterates"] else ())
+
+
+def _sketch(problem: Problem) -> Tensor:
+    probe = torch.arange(problem.columns, device=problem.matrix.device).to(problem.matrix).cos()
+    return probe[None] @ problem.matrix.detach().mT

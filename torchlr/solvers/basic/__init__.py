@@ -1,0 +1,3 @@
+"""Baselines."""
+
+from torchlr.solvers.basic.median import Median

@@ -1,0 +1,1 @@
+"""Robust matrix completion."""

@@ -1,0 +1,1 @@
+"""The survey's general model and its presets."""

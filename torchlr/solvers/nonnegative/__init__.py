@@ -1,0 +1,1 @@
+"""Robust non-negative factorisation."""

@@ -1,0 +1,1 @@
+"""Robust PCA with other models of the outliers."""

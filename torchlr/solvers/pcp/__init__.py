@@ -1,0 +1,3 @@
+"""Principal component pursuit."""
+
+from torchlr.solvers.pcp.ialm import IALM

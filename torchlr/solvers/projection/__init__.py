@@ -1,0 +1,1 @@
+"""Fixed-rank methods by projection and gradient descent."""

@@ -1,0 +1,1 @@
+"""Robust subspace recovery."""

@@ -1,0 +1,1 @@
+"""Stable, quantised and block principal component pursuit."""

@@ -1,0 +1,224 @@
+"""The conformance suite that every registered solver passes, for your own solvers too."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import ClosedForm, Decomposition, Solver
+from torchlr.solvers import get_solver
+
+_FRAME = (4, 3)
+_COLUMNS = 9
+
+
+def check_solver(solver: Solver | str) -> None:
+    """Raise an AssertionError if `solver`, a module or a registered name, breaks a convention.
+
+    It must cope with degenerate input, any scale and type, missing entries and bad arguments; solve
+    a batch as it solves each item; repeat itself; unroll faithfully, with gradients that match
+    finite differences in every mode; and survive a `state_dict` round trip. Whether it solves its
+    problem well is for its own tests.
+
+    >>> check_solver("median")
+    """
+    solver = get_solver(solver) if isinstance(solver, str) else solver
+    brief = _with(solver, max_iterations=min(solver.max_iterations, 5))
+    for check in _CHECKS:
+        try:
+            check(brief)
+        except Exception as error:
+            raise AssertionError(f"{type(solver).__name__} fails {check.__name__}") from error
+
+
+def _with(solver: Solver, **options: Any) -> Solver:
+    return dataclasses.replace(copy.deepcopy(solver), **options)
+
+
+def _sample(seed: int = 0) -> Tensor:
+    """Non-negative, of rank 2 plus outliers and noise, in float64."""
+    rows, like = _FRAME[0] * _FRAME[1], torch.zeros((), dtype=torch.float64)
+    left, right, spots, noise = (
+        ops.random.uniform(shape, like, seed, i)
+        for i, shape in enumerate([(rows, 2), (2, _COLUMNS), (rows, _COLUMNS), (rows, _COLUMNS)])
+    )
+    return (0.2 + left) @ (0.2 + right) + 20 * spots * (spots < 0.1) + 0.05 * noise
+
+
+def _solve(solver: Solver, matrix: Any, **arguments: Any) -> Decomposition:
+    return solver(matrix, frame_shape=_FRAME, **arguments)
+
+
+def _loss(out: Decomposition) -> Tensor:
+    parts = torch.stack([out.low_rank, out.sparse])
+    return (parts * ops.random.normal(parts.shape, parts, 9)).sum()
+
+
+def _assert_same(out: Decomposition, expected: Decomposition, within: float = 1e-6) -> None:
+    for actual, wanted in zip(out[:2], expected[:2], strict=True):
+        torch.testing.assert_close(actual, wanted, rtol=within, atol=within)
+
+
+def _assert_refuses(call: Callable[[], Any], words: str) -> None:
+    try:
+        call()
+    except ValueError as error:
+        message = str(error)
+    else:
+        raise AssertionError("bad input was accepted")
+    assert words in message, f"the error does not mention {words!r}: {message}"
+
+
+def _assert_finite(solver: Solver, matrix: Tensor, **arguments: Any) -> None:
+    matrix = matrix.clone().requires_grad_()
+    out = solver(matrix, **arguments)
+    assert all(part.isfinite().all() for part in out[:3]), f"non-finite result for {matrix}"
+    seen = arguments.get("mask", ...)
+    torch.testing.assert_close(sum(out[:3])[seen], matrix[seen], rtol=1e-4, atol=1e-4)
+    gradients = torch.autograd.grad(_loss(out), [matrix, *solver.parameters()], allow_unused=True)
+    assert all(g is None or g.isfinite().all() for g in gradients), f"bad gradient for {matrix}"
+
+
+def _degenerate_matrices(solver: Solver) -> None:
+    sample, spike, net = _sample().float(), torch.ones(5, 10), solver.unroll(3)
+    spike[2, 3] = 2
+    rank_two, repeated = sample[:, :2] @ sample[:2], sample[:, :1].repeat(1, 6)
+    thin = sample[:1], sample[:, :1], sample[:1, :1]
+    simple = torch.zeros(6, 4), torch.eye(4), torch.ones(5, 10)
+    for matrix in (*simple, spike, rank_two, repeated, *thin):
+        _assert_finite(net, matrix, frame_shape=(len(matrix), 1))
+    _assert_finite(solver, sample)  # without frame_shape
+    if "rank" in solver.options():
+        _assert_finite(_with(net, rank=_COLUMNS + 5), sample)
+
+
+def _any_scale(solver: Solver) -> None:
+    factors = torch.tensor([1, 1e-20, 1e-6, 255, 1e15])[:, None, None]
+    out = _solve(solver.unroll(3), _sample().float() * factors)
+    for part in out[:2]:
+        torch.testing.assert_close(part / factors, part[:1].expand_as(part), rtol=2e-3, atol=2e-3)
+
+
+def _transposition(solver: Solver) -> None:
+    if solver.symmetric:
+        # Starts may be estimates that differ a little between the two.
+        out, turned = solver(_sample()), solver(_sample().T)
+        _assert_same(out, turned._replace(low_rank=turned[0].T, sparse=turned[1].T), 1e-3)
+
+
+def _any_type(solver: Solver) -> None:
+    net, whole = solver.unroll(2), (_sample() * 40).round().float()
+    expected = _solve(net, whole)
+    assert expected.low_rank.dtype == torch.float32
+    assert _solve(net, whole.double()).low_rank.dtype == torch.float64
+    strided = whole.T.contiguous().T
+    for form in (whole.byte(), whole.half(), whole.long().numpy(), strided):
+        _assert_same(_solve(net, form), expected, 0)
+    with torch.autocast("cpu"):
+        _assert_same(_solve(net, whole.bfloat16()), expected, 0)
+    assert torch.equal(whole, (_sample() * 40).round().float()), "the input was changed"
+
+
+def _bad_input(solver: Solver) -> None:
+    for poison in (torch.nan, -torch.inf):
+        _assert_refuses(lambda: solver(_sample().fill_diagonal_(poison)), "mask=")  # noqa: B023
+    _assert_refuses(lambda: solver(torch.ones(5)), "matrix")
+    _assert_refuses(lambda: solver(torch.ones(0, 5)), "empty")
+
+
+def _missing_entries(solver: Solver) -> None:
+    matrix = _sample()
+    mask = ops.random.uniform(matrix.shape, matrix, 7) > 0.2
+    if not solver.takes_mask:
+        _assert_refuses(lambda: solver(matrix, mask=mask), "ialm")
+        return
+    _assert_same(_solve(solver, matrix, mask=torch.ones_like(mask)), _solve(solver, matrix))
+    mask[0] = mask[:, 1] = False
+    holed = torch.where(mask, matrix, torch.nan).float()
+    _assert_finite(solver.unroll(3), holed, mask=mask, frame_shape=_FRAME)
+    _assert_finite(solver.unroll(2), holed, mask=torch.zeros_like(mask), frame_shape=_FRAME)
+
+
+def _batch_equals_items(solver: Solver) -> None:
+    batch = torch.stack([_sample(0), torch.zeros_like(_sample()), _sample(1) ** 2])
+    # A tolerance between the items' residuals makes them stop at different times.
+    residuals = _solve(_with(solver, max_iterations=3), batch).residual
+    solver = _with(solver, tolerance=float(residuals[::2].mean()))
+    together = _solve(solver, batch[None])
+    assert together.converged.shape == (1, 3)
+    for i, item in enumerate(batch):
+        alone = _solve(solver, item)
+        _assert_same(alone, alone._replace(low_rank=together[0][0, i], sparse=together[1][0, i]))
+        assert alone.iterations == together.iterations[0, i]
+
+
+def _repeatability(solver: Solver) -> None:
+    net, before = solver.unroll(2), torch.get_rng_state()
+    _assert_same(_solve(net, _sample()), _solve(net, _sample()), 0)
+    first, second = (
+        _solve(net, _sample(), generator=torch.Generator().manual_seed(3)) for _ in range(2)
+    )
+    _assert_same(first, second, 0)
+    assert torch.equal(before, torch.get_rng_state()), "the global random state changed"
+
+
+def _unrolling(solver: Solver) -> None:
+    expected = _solve(_with(solver, max_iterations=3, tolerance=0.0), _sample())
+    out = _solve(solver.unroll(3), _sample(), keep_iterates=True)
+    _assert_same(out, expected)
+    assert len(out.iterates) == 3
+    _assert_same(out.iterates[-1], out, 0)
+    assert _solve(solver.unroll(2), _sample(), state=out.state).low_rank.isfinite().all()
+
+
+def _gradients(solver: Solver) -> None:
+    """Where a step is discrete, the gradient in the matrix is that of the branch taken."""
+    net, matrix = solver.unroll(3), _sample().requires_grad_()
+    (gradient,) = torch.autograd.grad(_loss(_solve(net, matrix)), matrix)
+    for seed in range(2):
+        nudge = 1e-6 * ops.random.normal(matrix.shape, matrix, 8, seed)
+        with torch.no_grad():
+            rise = _loss(_solve(net, matrix + nudge)) - _loss(_solve(net, matrix - nudge))
+        torch.testing.assert_close((gradient * nudge).sum(), rise / 2, rtol=1e-3, atol=1e-10)
+    recomputed = _loss(_solve(solver.unroll(3, backward="checkpoint"), matrix))
+    torch.testing.assert_close(torch.autograd.grad(recomputed, matrix)[0], gradient)
+
+
+def _learning(solver: Solver) -> None:
+    net = solver.unroll(5).double()
+    if isinstance(solver, ClosedForm):
+        return
+    assert solver.learnable, "nothing is learnable"
+    _loss(_solve(net, _sample())).backward()
+    for name, gains in net.log_gains.items():
+        assert gains.grad.abs().max() > 1e-9, f"the gain {name!r} has no effect"
+        gains.data += 0.1
+    restored = solver.unroll(5).double()
+    restored.load_state_dict(net.state_dict())
+    _assert_same(_solve(restored, _sample()), _solve(net, _sample()), 0)
+
+
+def _documentation(solver: Solver) -> None:
+    if type(solver).__module__.startswith("torchlr."):
+        for heading in ("Objective:", "Reference:", "Choose it:"):
+            assert heading in (type(solver).__doc__ or ""), f"the docstring lacks {heading!r}"
+
+
+_CHECKS = (
+    _degenerate_matrices,
+    _any_scale,
+    _transposition,
+    _any_type,
+    _bad_input,
+    _missing_entries,
+    _batch_equals_items,
+    _repeatability,
+    _unrolling,
+    _gradients,
+    _learning,
+    _documentation,
+)
