@@ -14,7 +14,7 @@ from torchlr.core.images import as_image
 from torchlr.io.pictures import PathLike, fit_within, to_bytes
 
 if TYPE_CHECKING:
-    from av import VideoStream
+    from av import VideoFrame, VideoStream
     from av.container import InputContainer
 
 DEFAULT_RATE = 25.0
@@ -50,19 +50,32 @@ def decode_video(path: Path, max_side: int | None, wanted: range | set[int]) -> 
     """The frames whose indices are in ``wanted``, upright and all of the first frame's size."""
     with _open_video(path) as (container, stream):
         stream.thread_type = "AUTO"
-        index, size = 0, None
-        for packet in container.demux(stream):
-            if packet.is_corrupt:
-                raise ValueError(f"{path} is truncated or damaged after frame {index}")
-            for frame in packet.decode():
-                size = size or fit_within(frame.width, frame.height, max_side)
-                if index in wanted:
-                    rgb = frame.reformat(*size, format="rgb24", interpolation="AREA").to_ndarray()
-                    pixels = torch.from_numpy(rgb).permute(2, 0, 1)
-                    yield as_image(pixels.rot90(round(frame.rotation / 90), (1, 2)))
-                index += 1
-    if index == 0:
+        size = None
+        for index, frame in enumerate(_intact_frames(path, container, stream)):
+            size = size or fit_within(frame.width, frame.height, max_side)
+            if index in wanted:
+                rgb = frame.reformat(*size, format="rgb24", interpolation="AREA").to_ndarray()
+                pixels = torch.from_numpy(rgb).permute(2, 0, 1)
+                yield as_image(pixels.rot90(round(frame.rotation / 90), (1, 2)))
+    if size is None:
         raise ValueError(f"{path} holds no frames")
+
+
+def _intact_frames(
+    path: Path, container: "InputContainer", stream: "VideoStream"
+) -> Iterator["VideoFrame"]:
+    """Every frame, then an error if the file stops short, which FFmpeg does not report."""
+    seconds = 0.0
+    for packet in container.demux():
+        if packet.pts is not None and packet.time_base:
+            seconds = max(seconds, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.stream.index == stream.index:
+            if packet.is_corrupt:
+                raise ValueError(f"{path} is truncated or damaged at {seconds:.1f} s")
+            yield from stream.decode(packet)
+    stated = (container.duration or 0) / 1e6
+    if 0 < seconds < 0.95 * stated - 0.5:
+        raise ValueError(f"{path} is truncated: it ends at {seconds:.1f} s of {stated:.1f} s")
 
 
 class VideoWriter:

@@ -1,0 +1,5 @@
+"""CLORD as published."""
+
+from torchlr.reflection.paper.clord import PaperCLORD
+
+__all__ = ["PaperCLORD"]
