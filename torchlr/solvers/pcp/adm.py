@@ -1,0 +1,44 @@
+from torch import Tensor
+
+from torchlr.core import Layer, Problem, register
+from torchlr.solvers.alm import Lagrangian, balanced_penalty
+from torchlr.solvers.pursuit import Iterate, Pursuit, ascend, shrink_nuclear, shrink_sparse
+
+
+@register("adm", family="Principal component pursuit")
+class ADM(Lagrangian, Pursuit):
+    """Principal component pursuit by the alternating direction method, with a constant penalty.
+
+    Objective: `|L|_* + lambda |S|_1` subject to `A = L + S` where observed.
+
+    Reference: Yuan, Yang, "Sparse and low-rank matrix decomposition via alternating direction
+    methods", 2009.
+
+    Choose it: for the true optimum or implicit gradients, when you can afford many iterations.
+
+    Departures: It stops on the change of L and on feasibility, which bound the change of S.
+
+    Args:
+        sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
+    """
+
+    learnable = ("penalty", "sparse_weight", "dual_step")
+    stationary = True
+
+    max_iterations: int = 300
+    tolerance: float = 1e-4
+
+    def start(self, problem: Problem) -> Iterate:
+        return Iterate.zero(problem, balanced_penalty(problem))
+
+    def step(self, problem: Problem, state: Iterate, layer: Layer) -> Iterate:
+        penalty = state.penalty * layer.gain("penalty")
+        shifted = problem.matrix.addcmul(state.dual, 1 / penalty)
+        sparse = shrink_sparse(problem, layer, shifted - state.low_rank, 1 / penalty)
+        low_rank, spectrum = shrink_nuclear(shifted.sub_(sparse), 1 / penalty, state.spectrum)
+        dual = ascend(problem, state.dual, penalty * layer.gain("dual_step"), low_rank, sparse)
+        return Iterate(low_rank, sparse, dual, state.penalty, spectrum)
+
+    def residual(self, problem: Problem, before: Iterate, after: Iterate) -> Tensor:
+        moved = problem.relative(after.low_rank - before.low_rank)
+        return moved.maximum(super().residual(problem, before, after))

@@ -1,0 +1,87 @@
+"""What the solvers of `|L|_* + lambda |S|_1` have in common."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Layer, Problem, Solver
+from torchlr.solvers.alm import pcp_weight
+
+
+class Setup(NamedTuple):
+    weight: Tensor
+    spectral_norm: Tensor
+    noise: Tensor | None = None  # what a stable variant tolerates
+
+
+class Iterate(NamedTuple):
+    """The variables of an alternating direction method."""
+
+    low_rank: Tensor
+    sparse: Tensor
+    dual: Tensor
+    penalty: Tensor
+    spectrum: ops.Spectrum
+
+    @staticmethod
+    def zero(problem: Problem, penalty: Tensor) -> "Iterate":
+        zero = torch.zeros_like(problem.matrix)
+        return Iterate(zero, zero, zero, penalty, ops.Spectrum.unknown(zero))
+
+
+def spectral_scale(matrix: Tensor) -> Tensor:
+    """An estimate of the spectral norm of a matrix at unit scale, safe to divide by."""
+    return ops.spectral_norm(matrix).clamp_min(0.5)
+
+
+def grown(penalty: Tensor, growth: Tensor | float, spectral_norm: Tensor) -> Tensor:
+    """The next penalty. It stops where its threshold would be below rounding."""
+    return (penalty * growth).minimum(0.5 / (torch.finfo(penalty.dtype).eps * spectral_norm))
+
+
+def shrink_nuclear(
+    matrix: Tensor, threshold: Tensor, warm: ops.Spectrum
+) -> tuple[Tensor, ops.Spectrum]:
+    """Singular value thresholding, warm-started."""
+    return ops.shrink_spectrum(matrix, ops.soft_shrinkage(threshold), warm)
+
+
+def shrink_sparse(problem: Problem, layer: Layer, matrix: Tensor, step: Tensor) -> Tensor:
+    """The prox of `step * lambda |S|_1`. S is free at missing entries, and so absorbs them."""
+    threshold = problem.setup.weight * layer.gain("sparse_weight") * step
+    return ops.soft_threshold(matrix, problem.observed(threshold))
+
+
+def ascend(problem: Problem, dual: Tensor, step: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+    """The multiplier after a step along what the parts leave of the matrix."""
+    gap = problem.matrix - first
+    for part in others:
+        gap = gap.sub_(part)
+    return dual.addcmul(gap, step)
+
+
+def accelerate(pace: Tensor) -> tuple[Tensor, Tensor]:
+    """The next term of Nesterov's sequence, which starts at 1, and the momentum that it gives."""
+    following = (1 + (1 + 4 * pace**2).sqrt()) / 2
+    return following, (pace - 1) / following
+
+
+class Pursuit(Solver):
+    """A solver with a nuclear norm on L and a weighted l1 norm on S.
+
+    Args:
+        sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
+    """
+
+    takes_mask = symmetric = True
+
+    sparse_weight: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("sparse_weight")
+
+    def prepare(self, problem: Problem) -> Setup:
+        return Setup(pcp_weight(problem, self.sparse_weight), spectral_scale(problem.matrix))
