@@ -4,7 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchlr import core, data, io, losses, metrics, ops, plot, solvers, testing
+    from torchlr import (
+        core,
+        data,
+        io,
+        losses,
+        metrics,
+        ops,
+        penalties,
+        plot,
+        solvers,
+        testing,
+        training,
+    )
     from torchlr.pretrained import list_pretrained, load, load_pretrained, save
     from torchlr.reflection import CLORD
     from torchlr.solvers import get_solver, list_solvers
@@ -23,7 +35,19 @@ _HOMES = {
     "load": "pretrained",
     "save": "pretrained",
 }
-_MODULES = {"core", "data", "io", "losses", "metrics", "ops", "plot", "testing", *_HOMES.values()}
+_MODULES = {
+    "core",
+    "data",
+    "io",
+    "losses",
+    "metrics",
+    "ops",
+    "penalties",
+    "plot",
+    "testing",
+    "training",
+    *_HOMES.values(),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -179,7 +179,8 @@ class Iterative(Component):
             return [Layer(number, {}) for number in range(self.layers or 0)]
         # Stacked, so that every parameter gets a gradient, as DistributedDataParallel expects.
         table = torch.stack([self.log_gains[name] for name in self.learnable], -1).to(like).exp()
-        rows = table.view(self.stages, -1, len(self.learnable))[stage].expand(self.layers, -1)
+        rows = table.view(self.stages, -1, len(self.learnable))[stage, : self.layers]
+        rows = rows.expand(self.layers, -1)
         return [
             Layer(number, dict(zip(self.learnable, row.unbind(), strict=True)))
             for number, row in enumerate(rows.unbind())

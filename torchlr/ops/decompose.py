@@ -15,7 +15,6 @@ Shrink = Callable[[Tensor], Tensor]
 
 _LARGE = 2**18  # entries below which a warm start saves less than it costs
 _SPARE = 8  # vectors beyond the last rank, which show whether the rank has grown
-_SWEEPS = 8
 
 
 class Spectrum(NamedTuple):
@@ -69,10 +68,15 @@ def complete(tall: Tensor, warm: Spectrum | None = None) -> tuple[Tensor, Tensor
     return _above_rounding(values, tall.dtype), vectors
 
 
+def _is_thin(tall: Tensor) -> bool:
+    """Whether the products cost more than the eigenvalues."""
+    return tall.shape[-2] >= 16 * tall.shape[-1]
+
+
 def _can_rotate(tall: Tensor, warm: Spectrum) -> bool:
     return (
         can_start_warm(tall)
-        and tall.shape[-2] >= 16 * tall.shape[-1]
+        and _is_thin(tall)
         and bool((warm.vectors[..., -1].any(-1) & (warm.values[..., 0] > 0)).all())
     )
 
@@ -83,36 +87,43 @@ def leading(tall: Tensor, shrink: Shrink, warm: Spectrum) -> tuple[Tensor, Tenso
     By subspace iteration from `warm`. None where that cannot be shown accurate, or would not pay.
     """
     size, rounding = tall.shape[-1], torch.finfo(tall.dtype).eps
+    budget = size // 2 if _is_thin(tall) else 3 * size // 2  # vectors times sweeps
     rank = int(warm.values.count_nonzero(-1).max())
     width = rank + _SPARE + rank // 8
-    if 5 * width > size:
-        return None
-    known = warm.vectors[..., :width]
-    block = torch.where(known.any(-2, keepdim=True), known, random.normal((size, width), tall, 0))
-    last_excess = torch.inf
-    for sweep in range(_SWEEPS):
-        block = orthonormalize(block)
-        image = product(tall, block)
-        values, rotation = _from_gram(wide_gram(image))
-        values = _above_rounding(values, tall.dtype)
-        vectors = widen(block) @ rotation
-        kept = _survivors(shrink, values, size)
-        if kept[..., -_SPARE // 2].any():
+    block, last_excess, sweeps_due = warm.vectors[..., :width], torch.inf, 1
+    while True:
+        fresh = ~(block := F.pad(block, (0, width - block.shape[-1]))).any(-2, keepdim=True)
+        if fresh.any():
+            block = torch.where(fresh, random.normal((size, width), tall, width), block)
+            last_excess, sweeps_due = torch.inf, 3
+        if max(sweeps_due, 2) * width > budget or 4 * width > size:
             return None
-        left = image @ (rotation / values[..., None, :]).to(tall)
-        back = (left.mT @ tall).mT
-        error = norm(widen(back) - vectors * values[..., None, :], -2)[..., 0, :]
+        budget, sweeps_due = budget - width, sweeps_due - 1
+        values, vectors, block, error = _sweep(tall, block)
+        kept = _survivors(shrink, values, size)
         largest_dropped = (values * ~kept).amax(-1, keepdim=True)
         allowed = rounding**0.5 * largest_dropped + 8 * rounding * values[..., :1]
         excess = float((error * kept / allowed).max())
+        crowded = kept[..., -_SPARE // 2].any()
         # A value that is still rising could yet cross the threshold.
         undecided = (_survivors(shrink, values + 2 * error, size) != kept).any()
-        if excess <= 1 and not undecided and (sweep > 1 or known.any(-2).all()):
+        if excess <= 1 and sweeps_due <= 0 and not (crowded or undecided):
             return values, vectors
-        if excess > 1 and excess * (excess / last_excess) ** (_SWEEPS - sweep - 1) > 1:
-            return None
-        block, last_excess = divide(back, norm(back, -2)), max(excess, 1.0)
-    return None
+        if crowded or (sweeps_due <= 0 and 3 * excess > last_excess):
+            width *= 2
+        last_excess = excess if excess > 1 else torch.inf
+
+
+def _sweep(tall: Tensor, block: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The Ritz values and vectors in `block`, the next block, and each value's error bound."""
+    block = orthonormalize(block)
+    image = product(tall, block)
+    values, rotation = _from_gram(wide_gram(image))
+    values, vectors = _above_rounding(values, tall.dtype), widen(block) @ rotation
+    left = image @ (rotation / values[..., None, :]).to(tall)
+    back = (left.mT @ tall).mT
+    error = norm(widen(back) - vectors * values[..., None, :], -2)[..., 0, :]
+    return values, vectors, divide(back, norm(back, -2)), error
 
 
 def _survivors(shrink: Shrink, values: Tensor, size: int) -> Tensor:

@@ -10,6 +10,7 @@ from torchlr.ops.modes import differentiating, eager
 Dims = int | tuple[int, ...]
 MATRIX = (-2, -1)
 _TILE_ENTRIES = 2**19
+_STRIPS = 16
 
 
 def widen(small: Tensor) -> Tensor:
@@ -56,14 +57,11 @@ def _suits_convolution(tall: Tensor, columns: int) -> bool:
         and tall.dtype == torch.float32
         and tall.shape[:-2].numel() == 1
         and tall.is_contiguous()
-        and min(columns, tall.shape[-1]) >= 32
-        and tall.numel() * columns >= 2**25
+        and min(columns, tall.shape[-1]) >= 4
+        and tall.shape[-2] >= 512
+        and tall.numel() * columns >= 2**24
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
-
-
-def _as_channels(tall: Tensor) -> Tensor:
-    return tall.reshape(1, tall.shape[-2], 1, tall.shape[-1]).permute(0, 3, 1, 2)
 
 
 def product(tall: Tensor, small: Tensor) -> Tensor:
@@ -71,17 +69,23 @@ def product(tall: Tensor, small: Tensor) -> Tensor:
     if small.shape[:-2] != tall.shape[:-2] or not _suits_convolution(tall, small.shape[-1]):
         return tall @ small
     kernel = small.mT.reshape(small.shape[-1], -1, 1, 1)
-    return F.conv2d(_as_channels(tall), kernel).permute(0, 2, 3, 1).reshape(*tall.shape[:-1], -1)
+    picture = tall.reshape(1, 1, *tall.shape[-2:]).permute(0, 3, 1, 2)
+    # The stride is idle on a picture one row high, but selects oneDNN on one thread too.
+    channels = F.conv2d(picture, kernel, stride=(2, 1))
+    return channels.permute(0, 2, 3, 1).reshape(*tall.shape[:-1], -1)
 
 
 def gram(tall: Tensor) -> Tensor:
     """`tall.mT @ tall`, by the fastest kernel."""
     size = tall.shape[-1]
-    if differentiating(tall) or not _suits_convolution(tall, size):
+    if size < 32 or differentiating(tall) or not _suits_convolution(tall, size):
         return tall.mT @ tall
-    channels = _as_channels(tall)
+    # The weight gradient of a convolution is a Gram matrix; it is fast on a batch of short rows.
+    whole = tall.shape[-2] // _STRIPS * _STRIPS
+    strips, rest = tall[..., :whole, :].reshape(_STRIPS, 1, -1, size), tall[..., whole:, :]
+    channels = strips.permute(0, 3, 1, 2)
     kernel = torch.nn.grad.conv2d_weight(channels, (size, size, 1, 1), channels)
-    return kernel.reshape(*tall.shape[:-2], size, size)
+    return kernel.reshape(size, size) + rest.mT @ rest
 
 
 def wide_gram(tall: Tensor) -> Tensor:

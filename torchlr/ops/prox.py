@@ -12,6 +12,9 @@ Threshold = Tensor | float
 
 
 def _shrink(x: Tensor, threshold: Tensor) -> Tensor:
+    single = eager() and x.is_cpu and threshold.numel() == 1 and threshold.dim() <= x.dim()
+    if single and 0 <= (value := float(threshold.detach())) <= torch.finfo(x.dtype).max:
+        return torch.nn.functional.softshrink(x, value)  # one vectorised pass
     return x - x.clamp(-threshold, threshold)
 
 

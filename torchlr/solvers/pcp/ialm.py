@@ -51,7 +51,7 @@ class IALM(Lagrangian):
     takes_mask = symmetric = stationary = True
 
     sparse_weight: float | None = None
-    growth: float = 1.5
+    growth: float = 1.6
     sparse_prox: nn.Module | None = None
 
     def __post_init__(self) -> None:
@@ -80,8 +80,8 @@ class IALM(Lagrangian):
         low_rank, spectrum = ops.shrink_spectrum(
             shifted - sparse, ops.soft_shrinkage(1 / penalty), state.spectrum
         )
-        gap = problem.matrix - low_rank - sparse
+        gap = (problem.matrix - low_rank).sub_(sparse)
         dual = state.dual.addcmul(gap, penalty * layer.gain("dual_step"))
-        # Past this penalty the threshold is below rounding, which the multiplier would then amplify.
+        # Past this penalty the threshold is below rounding, which the multiplier would amplify.
         ceiling = 0.5 / (torch.finfo(gap.dtype).eps * problem.setup.spectral_norm)
         return State(low_rank, sparse, dual, (penalty * self.growth).minimum(ceiling), spectrum)
