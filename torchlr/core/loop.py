@@ -14,6 +14,7 @@ from tqdm import tqdm
 from torchlr import ops
 from torchlr.core import implicit, trees
 from torchlr.core.component import Component
+from torchlr.core.recycling import recycling
 
 Backward = Literal["unrolled", "checkpoint", "truncated", "implicit"]
 Callback = Callable[[int, Tensor], None]
@@ -162,7 +163,8 @@ class Iterative(Component):
         by_fixed_point = self.backward == "implicit" and torch.is_grad_enabled()
         with torch.autocast(like.device.type, enabled=False):
             layers = self._layers(stage, like)
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not by_fixed_point):
+            tracking = torch.is_grad_enabled() and not by_fixed_point
+            with torch.set_grad_enabled(tracking), recycling(trees.tensors((problem, state))):
                 if self.layers is None:
                     run = self._converge(problem, state, count, watcher)
                 else:

@@ -106,8 +106,7 @@ def pose(matrix: Tensor, mask: Any, frame_shape: tuple[int, ...] | None, seed: i
         matrix = torch.where(mask, matrix, 0)
         mask = mask.reshape(-1, rows, columns).to(matrix)
     matrix = matrix.reshape(-1, rows, columns).contiguous()
-    values = matrix.detach()
-    peak = values.amax(MATRIX, keepdim=True).maximum(-values.amin(MATRIX, keepdim=True))
+    peak = ops.peak(matrix.detach())
     if ops.eager() and not peak.isfinite().all():
         raise ValueError(
             "the matrix holds NaN or infinity; mark missing entries with mask=matrix.isfinite()"

@@ -12,6 +12,7 @@ from torchlr.ops.linalg import (
     inverse,
     norm,
     orthonormalize,
+    peak,
     product,
     pseudo_inverse,
     spectral_norm,

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlr.ops import random
-from torchlr.ops.linalg import divide, gram, norm, orthonormalize, product, wide_gram, widen
+from torchlr.ops.linalg import divide, gram, norm, orthonormalize, peak, product, wide_gram, widen
 from torchlr.ops.modes import eager
 
 Shrink = Callable[[Tensor], Tensor]
@@ -36,7 +36,7 @@ class Spectrum(NamedTuple):
 
 def can_start_warm(tall: Tensor) -> bool:
     """Warm starts branch on values, which is free only on the CPU in eager mode."""
-    return eager() and tall.is_cpu and tall.shape[-2] * tall.shape[-1] >= _LARGE
+    return eager() and tall.is_cpu and tall.numel() >= _LARGE
 
 
 def _from_gram(square: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,15 +90,26 @@ def leading(tall: Tensor, shrink: Shrink, warm: Spectrum) -> tuple[Tensor, Tenso
     budget = size // 2 if _is_thin(tall) else 3 * size // 2  # vectors times sweeps
     rank = int(warm.values.count_nonzero(-1).max())
     width = rank + _SPARE + rank // 8
-    block, last_excess, sweeps_due = warm.vectors[..., :width], torch.inf, 1
+    if _is_thin(tall) and 5 * width > budget:
+        return None
+    block, last_excess, sweeps_due = warm.vectors[..., :width], torch.inf, 2
     while True:
         fresh = ~(block := F.pad(block, (0, width - block.shape[-1]))).any(-2, keepdim=True)
         if fresh.any():
             block = torch.where(fresh, random.normal((size, width), tall, width), block)
             last_excess, sweeps_due = torch.inf, 3
-        if max(sweeps_due, 2) * width > budget or 4 * width > size:
+        if sweeps_due * width > budget or 4 * width > size:
             return None
-        budget, sweeps_due = budget - width, sweeps_due - 1
+        if sweeps_due > 1:  # no verdict is due yet, so a plain power step will do
+            block = (product(tall, orthonormalize(block)).mT @ tall).mT
+            block = divide(block, peak(block))
+            block, budget, sweeps_due = (
+                divide(block, norm(block, -2)),
+                budget - width,
+                sweeps_due - 1,
+            )
+            continue
+        budget -= width
         values, vectors, block, error = _sweep(tall, block)
         kept = _survivors(shrink, values, size)
         largest_dropped = (values * ~kept).amax(-1, keepdim=True)
@@ -107,9 +118,9 @@ def leading(tall: Tensor, shrink: Shrink, warm: Spectrum) -> tuple[Tensor, Tenso
         crowded = kept[..., -_SPARE // 2].any()
         # A value that is still rising could yet cross the threshold.
         undecided = (_survivors(shrink, values + 2 * error, size) != kept).any()
-        if excess <= 1 and sweeps_due <= 0 and not (crowded or undecided):
+        if excess <= 1 and not (crowded or undecided):
             return values, vectors
-        if crowded or (sweeps_due <= 0 and 3 * excess > last_excess):
+        if crowded or 3 * excess > last_excess:
             width *= 2
         last_excess = excess if excess > 1 else torch.inf
 

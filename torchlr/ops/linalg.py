@@ -31,6 +31,11 @@ def norm(x: Tensor, dim: Dims = MATRIX) -> Tensor:
     return torch.linalg.vector_norm(x, dim=dim, keepdim=True)
 
 
+def peak(x: Tensor) -> Tensor:
+    """The largest magnitude in each matrix, as (..., 1, 1)."""
+    return x.amax(MATRIX, keepdim=True).maximum(-x.amin(MATRIX, keepdim=True))
+
+
 def inner(a: Tensor, b: Tensor) -> Tensor:
     """The Frobenius inner product, as (..., 1, 1)."""
     return (a * b).sum(MATRIX, keepdim=True)

@@ -1,0 +1,90 @@
+"""Reuse of large temporaries while a loop runs without gradients.
+
+The system allocator hands large blocks back as soon as they are freed, and faulting them in again
+costs several times the arithmetic. This mode gives big elementwise results and products a dead
+temporary as `out=`, so that each solver's mathematics is written once, without buffers.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchlr import ops
+
+_LARGE = 2**20  # entries
+_ALIGNMENT = 64
+_NAMES = (
+    "abs", "add", "addcdiv", "addcmul", "clamp", "clamp_min", "div", "exp", "lerp", "matmul",
+    "maximum", "minimum", "mul", "neg", "reciprocal", "rsqrt", "sigmoid", "sign", "sqrt", "square",
+    "sub",
+)  # fmt: skip
+_WITH_OUT: dict[Callable, Callable] = {
+    getattr(owner, name): getattr(torch, name) for name in _NAMES for owner in (torch, Tensor)
+} | {torch.nn.functional.softshrink: torch.ops.aten.softshrink.out}
+
+
+def recycling(tensors: list[Tensor]) -> AbstractContextManager:
+    """The context for a loop over these tensors; it does nothing where it would not pay."""
+    pays = ops.eager() and any(x.is_cpu and x.numel() >= _LARGE for x in tensors)
+    return _Recycler() if pays else nullcontext()
+
+
+class _Recycler(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.spare: list[np.ndarray] = []
+
+    def __exit__(self, *exception: Any) -> None:
+        self.spare.clear()
+        super().__exit__(*exception)
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if func in _WITH_OUT and not kwargs and (shape := _large_result(func, args)):
+            return _WITH_OUT[func](*args, out=self._take(shape, args[0].dtype))
+        return func(*args, **(kwargs or {}))
+
+    def _take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = torch.Size(shape).numel() * dtype.itemsize
+        fits = (i for i, b in enumerate(self.spare) if size <= len(b) - _ALIGNMENT < 2 * size)
+        index = next(fits, None)
+        block = np.empty(size + _ALIGNMENT, np.uint8) if index is None else self.spare.pop(index)
+        lease = block[-block.ctypes.data % _ALIGNMENT :][:size]
+        # The tensor's storage holds the lease, which so dies with the last view of it.
+        weakref.finalize(lease, _give_back, weakref.ref(self), block)
+        return torch.frombuffer(lease, dtype=dtype).view(shape).detach()
+
+
+def _give_back(owner: weakref.ref, block: np.ndarray) -> None:
+    if recycler := owner():
+        recycler.spare.append(block)
+
+
+def _large_result(func: Callable, args: tuple) -> tuple[int, ...] | None:
+    """The result's shape, if it is large and `out=` would change nothing else about it."""
+    first, operands = args[0], [x for x in args if isinstance(x, Tensor)]
+    if not isinstance(first, Tensor):
+        return None
+    if _WITH_OUT[func] is torch.matmul:
+        plain = first.dim() >= 2 and args[1].dim() >= 2 and first.shape[:-2] == args[1].shape[:-2]
+        shape = torch.Size((*first.shape[:-1], args[1].shape[-1])) if plain else torch.Size()
+    else:
+        largest = max(operands, key=Tensor.numel)
+        plain = largest.numel() >= _LARGE and largest.is_contiguous()
+        shape = torch.Size(np.broadcast_shapes(*(x.shape for x in operands)) if plain else ())
+    usable = shape.numel() >= _LARGE and all(
+        type(x) is Tensor
+        and x.is_cpu
+        and x.is_floating_point()
+        and x.dtype == first.dtype
+        and not ops.differentiating(x)
+        for x in operands
+    )
+    return shape if usable else None
