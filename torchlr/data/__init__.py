@@ -16,3 +16,5 @@ __all__ = [
     "synthetic_clip",
 ]
 from torchlr.data.matrices import Planted, planted_matrix
+from torchlr.data.folders import BurstFolder, BurstItem, ClipFolder, MatrixFolder, MatrixItem
+from torchlr.data.generated import Generated, collate

@@ -5,6 +5,7 @@ from torchlr.solvers.basic import *
 from torchlr.solvers.bayesian import *
 from torchlr.solvers.completion import *
 from torchlr.solvers.general import *
+from torchlr.solvers.learned_threshold import ConvolutionalThreshold
 from torchlr.solvers.minimization import *
 from torchlr.solvers.nonnegative import *
 from torchlr.solvers.outliers import *
