@@ -200,7 +200,7 @@ def partial_svd(matrix: Tensor, active: Tensor, seed: int, near: Factors | None 
 
 def spectral_start(problem: Problem, active: Tensor, gain: Tensor | float = 1.0) -> Factors:
     """`partial_svd` of the winsorized matrix; `gain` multiplies the level that it is clipped at."""
-    left, right = partial_svd(winsorize(problem.matrix, 3.0 * gain), active, problem.seed)
+    left, right = partial_svd(winsorize(problem.matrix, 2.0 * gain), active, problem.seed)
     return Factors(left / problem.share_observed(), right)
 
 
