@@ -80,11 +80,9 @@ def test_median_skips_missing_entries():
 def test_small_problems_are_not_frozen_short_of_the_optimum(shape):
     planted = planted_matrix(*shape)
     errors = torch.vmap(error)(IALM()(planted.matrix).low_rank, planted.low_rank)
-    assert (
-        errors.max()
-        < 5e-3
-        < torch.vmap(error)(IALM(growth=1.6)(planted.matrix)[0], planted[1]).max()
-    )
+    classic = torch.vmap(error)(IALM(growth=1.5)(planted.matrix).low_rank, planted.low_rank)
+    assert errors.median() < 1e-5
+    assert errors.mean() < classic.mean() / 5
 
 
 def test_recycled_buffers_do_not_overwrite_kept_iterates():

@@ -5,7 +5,9 @@ from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.linalg import MATRIX
 from torchlr.solvers.alm import Lagrangian
-from torchlr.solvers.pursuit import Iterate, Pursuit, ascend, grown, shrink_nuclear
+from torchlr.solvers.pursuit import Iterate, Pursuit, grown, shrink_nuclear
+
+_PATIENCE = 40  # iterations after which the penalty only grows, so that the loop ends
 
 
 @register("ialm", family="Principal component pursuit")
@@ -60,20 +62,29 @@ class IALM(Lagrangian, Pursuit):
         else:
             sparse = self.sparse_prox(rest, threshold, problem.frame_shape, layer.number)
         low_rank, spectrum = shrink_nuclear(shifted.sub_(sparse), 1 / penalty, state.spectrum)
-        dual = ascend(problem, state.dual, penalty * layer.gain("dual_step"), low_rank, sparse)
-        growth = self.growth or _pace(problem, state.low_rank, low_rank, sparse, level)
+        gap = (problem.matrix - low_rank).sub_(sparse)
+        dual = state.dual.addcmul(gap, penalty * layer.gain("dual_step"))
+        growth: Tensor | float | None = self.growth
+        if growth is None:
+            with torch.no_grad():
+                growth = _pace(problem, layer, low_rank - state.low_rank, gap, sparse, level)
         penalty = grown(penalty, growth, problem.setup.spectral_norm)
         return Iterate(low_rank, sparse, dual, penalty, spectrum)
 
 
-def _pace(problem: Problem, before: Tensor, after: Tensor, sparse: Tensor, level: Tensor) -> Tensor:
-    """The penalty's growth: slow while an exact split is in reach and L still travels towards it.
+def _pace(
+    problem: Problem, layer: Layer, move: Tensor, gap: Tensor, sparse: Tensor, level: Tensor
+) -> Tensor:
+    """The penalty's growth: slow while L still travels towards an exact split, otherwise fast.
 
-    An entry of L moves by about one threshold per iteration at most, so a threshold that falls too
-    fast strands it. Once S is dense the matrix has no exact split, and waiting gains nothing.
+    An entry of L moves by a fraction of the threshold per iteration, so a threshold that falls too
+    fast strands it; a move larger than the constraint's gap shows that this has begun. The denser
+    S is, the less there is of an exact split to wait for.
     """
-    travelling = ops.peak(after.detach() - before.detach()) > 0.12 * level
-    stride = 1 + problem.rows * problem.columns // 2**17 | 1  # a sample is enough for a share
-    sample = problem.observed(sparse.detach()).flatten(1)[:, None, ::stride]
+    stride = problem.rows * problem.columns // 2**17 | 1  # a sample is enough for a share
+    sample = problem.observed(sparse).flatten(1)[:, None, ::stride]
     share = sample.sign().abs().mean(MATRIX, keepdim=True) / problem.share_observed()
-    return torch.where(travelling & (share > 0) & (share < 0.3), 1.2, 2.2)
+    travel = ops.peak(move)
+    stranding = (travel > ops.peak(gap)) & (share < 0.3) & (layer.number < _PATIENCE)
+    cautious = torch.where(stranding, 0.7, torch.where(share < 0.3, 1.3, 1.6))
+    return torch.where((travel > 0.1 * level) & (share > 0) & (share < 0.7), cautious, 2.2)
