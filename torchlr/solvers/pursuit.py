@@ -54,12 +54,17 @@ def shrink_sparse(problem: Problem, layer: Layer, matrix: Tensor, step: Tensor) 
     return ops.soft_threshold(matrix, problem.observed(threshold))
 
 
-def ascend(problem: Problem, dual: Tensor, step: Tensor, first: Tensor, *others: Tensor) -> Tensor:
-    """The multiplier after a step along what the parts leave of the matrix."""
+def remainder(problem: Problem, first: Tensor, *others: Tensor) -> Tensor:
+    """What the parts leave of the matrix."""
     gap = problem.matrix - first
     for part in others:
         gap = gap.sub_(part)
-    return dual.addcmul(gap, step)
+    return gap
+
+
+def ascend(problem: Problem, dual: Tensor, step: Tensor, *parts: Tensor) -> Tensor:
+    """The multiplier after a step along the `remainder`."""
+    return dual.addcmul(remainder(problem, *parts), step)
 
 
 def accelerate(pace: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,88 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Layer, Problem, Solver, register
+from torchlr.solvers import estimates
+from torchlr.solvers.estimates import Factors
+
+_DEVIATIONS = 3.0
+_DECAY = 0.7
+_GROWTH_SHARE = 0.01
+
+
+class State(NamedTuple):
+    factors: Factors
+    misfit: Tensor
+    rank: Tensor
+    threshold: Tensor
+
+
+@register("fpcp", family="Principal component pursuit")
+class FPCP(Solver):
+    """Fast principal component pursuit: alternate a partial SVD with soft thresholding.
+
+    The rank starts at 1, and grows while the last singular value is over 1% of the sum of the
+    others. That count carries no gradient.
+
+    Objective: `|A - L - S|^2 / 2 + lambda |S|_1` where observed, subject to `rank(L) <= rank`.
+
+    Reference: Rodriguez, Wohlberg, "Fast principal component pursuit via alternating minimization",
+    2013.
+
+    Choose it: for a quick, rough answer on video.
+
+    Departures: The rank stops at an estimate, since on square matrices outliers pass the 1% rule.
+    Lambda falls to three robust deviations of `A - L`. Each SVD is one warm-started subspace sweep.
+
+    Args:
+        rank: The largest rank; by default estimated.
+        threshold: A fixed lambda, in the input's units.
+    """
+
+    learnable = ("threshold",)
+    takes_mask = True
+
+    tolerance: float = 1e-3
+    rank: int | None = None
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("threshold")
+
+    def prepare(self, problem: Problem) -> Tensor:
+        return estimates.active_columns(problem, self.rank)
+
+    def start(self, problem: Problem) -> State:
+        batch, width = len(problem.matrix), problem.setup.shape[-1]
+        factors = (problem.matrix.new_zeros(batch, n, width) for n in problem.matrix.shape[1:])
+        return State(Factors(*factors), problem.matrix, problem.constant(1), problem.constant(0))
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        allowed, (left, right) = problem.setup, state.factors
+        index = torch.arange(allowed.shape[-1], device=allowed.device)
+        first = state.threshold == 0
+        bound = torch.where(first, torch.finfo(allowed.dtype).max, state.threshold)
+        # A - S is L plus what thresholding left of the misfit.
+        target = state.misfit.clamp(-bound, bound).baddbmm(left, right.mT)
+        active = allowed * (index < state.rank)
+        factors = estimates.partial_svd(target, active, problem.seed, state.factors)
+        values = ops.norm(factors.left.detach(), -2)
+        last = (values * (index == state.rank - 1)).sum(-1, keepdim=True)
+        rank = state.rank + (last > _GROWTH_SHARE * (values.sum(-1, keepdim=True) - last))
+        misfit = factors.misfit(problem)
+        if self.threshold is None:
+            threshold = _DEVIATIONS * estimates.robust_deviation(misfit, problem.mask)
+            threshold = threshold.maximum(_DECAY * state.threshold)
+        else:
+            threshold = self.threshold / problem.scale
+        return State(factors, misfit, rank, threshold.clamp_min(1e-6) * layer.gain("threshold"))
+
+    def parts(self, problem: Problem, state: State) -> tuple[Tensor, Tensor]:
+        return state.factors.product(), ops.soft_threshold(state.misfit, state.threshold)
+
+    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
+        return problem.relative(after.misfit - before.misfit)
