@@ -109,3 +109,8 @@ def test_a_warm_start_on_a_new_matrix_solves_the_new_problem():
 def test_misuse_is_named(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_a_job_that_cannot_fit_is_refused_before_it_starts():
+    with pytest.raises(MemoryError, match="smaller matrices"):
+        IALM()(torch.ones(1, dtype=torch.uint8).expand(10**7, 10**6))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlr import ops
+from torchlr.core.limits import require_memory
 from torchlr.ops.linalg import MATRIX
 
 
@@ -73,12 +74,18 @@ def as_tensor(data: Any, name: str) -> Tensor:
     return data if data.layout == torch.strided else data.to_dense()
 
 
-def checked_matrix(matrix: Any) -> Tensor:
-    """`matrix` as a non-empty tensor (..., m, n) in float32 or float64."""
+def checked_matrix(matrix: Any, copies: int = 1) -> Tensor:
+    """`matrix` as a non-empty float32 or float64 tensor (..., m, n), of which `copies` fit."""
     matrix = as_tensor(matrix, "matrix")
     if matrix.dim() < 2 or matrix.numel() == 0:
         raise ValueError(f"expected a non-empty matrix (..., m, n), not {tuple(matrix.shape)}")
-    return matrix if matrix.dtype == torch.float64 else matrix.float()
+    dtype = torch.float64 if matrix.dtype == torch.float64 else torch.float32
+    require_memory(
+        copies * matrix.numel() * dtype.itemsize,
+        "use fewer or smaller matrices, fewer layers or iterates, or backward='checkpoint'",
+        matrix.device,
+    )
+    return matrix.to(dtype)
 
 
 def _checked_mask(mask: Any, matrix: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from torchlr.core import registry, trees
 from torchlr.core.loop import Callback, Iterative, Run
 from torchlr.core.problem import Problem, checked_matrix, pose
 
+_COPIES, _COPIES_PER_LAYER = 12, 4  # arrays of the matrix's size that a typical solver holds
+
 
 class WarmStart(NamedTuple):
     """A solver's variables, batched and at unit scale, and a sketch of the matrix they fit."""
@@ -130,7 +132,9 @@ class Solver(Iterative):
             )
         if state is not None and not isinstance(state, WarmStart):
             raise TypeError(f"state= takes an earlier result's .state, not {type(state).__name__}")
-        matrix = checked_matrix(matrix)
+        recorded = torch.is_grad_enabled() and self.backward == "unrolled" and bool(self.learnable)
+        kept_layers = (self.layers or 0) * (recorded + keep_iterates)
+        matrix = checked_matrix(matrix, _COPIES + _COPIES_PER_LAYER * kept_layers)
         with torch.autocast(matrix.device.type, enabled=False):
             problem = pose(matrix, mask, frame_shape, ops.random.seed_from(generator))
             problem = problem._replace(setup=self.prepare(problem))

@@ -1,0 +1,112 @@
+"""Write the generated pages, solvers.md and api.md: `python docs/build.py`."""
+
+import dataclasses
+import inspect
+import re
+from importlib import import_module
+from itertools import groupby
+from pathlib import Path
+
+import torchlr
+from torchlr import core
+from torchlr.core.registry import entries
+
+NOTICE = "Generated from the docstrings by `python docs/build.py`."
+TOP = "get_solver list_solvers CLORD ForegroundDetector list_pretrained load_pretrained save load"
+PACKAGES = "core reflection video ops penalties losses training data metrics io plot testing"
+
+
+def paragraph(solver, heading):
+    found = re.search(rf"^{heading}: (.*?)(\n\n|\Z)", inspect.getdoc(solver), re.S | re.M)
+    return " ".join(found[1].split()) if found else ""
+
+
+def cell(text):
+    return text.replace("|", r"\|")
+
+
+def markdown(docstring):
+    """Fence the examples and turn argument sections into lists."""
+    blocks = []
+    for block in docstring.split("\n\n"):
+        if block.lstrip().startswith(">>>"):
+            block = f"```pycon\n{block}\n```"
+        elif re.match(r"\w+:\n    ", block):
+            block = re.sub(r"\n {8,}", " ", block.partition(":")[2])
+            block = re.sub(r"\n {4}([\w, *]+):", r"\n- `\1`:", block).strip()
+        blocks.append(block)
+    return "\n\n".join(blocks)
+
+
+def call(name, item):
+    """The signature, with defaults and without types."""
+    if dataclasses.is_dataclass(item) and issubclass(item, core.Iterative):
+        shared = {field.name: field.default for field in dataclasses.fields(core.Iterative)}
+    else:
+        shared = {}
+    words = []
+    for p in inspect.signature(item).parameters.values():
+        hidden = item is not core.Iterative and shared.get(p.name, p) == p.default
+        if p.name != "self" and not hidden:
+            plain = str(p.replace(annotation=p.empty))
+            words.append(re.sub(r"<function (\S+) at \w+>", r"\1", plain))
+    return f"{name}({', '.join(words)})"
+
+
+def describe(title, name, item):
+    yield f"### {title}\n\n`{call(name, item)}`\n\n{markdown(inspect.getdoc(item) or '')}"
+
+
+def methods(item):
+    for name, method in vars(item).items():
+        method = getattr(method, "__func__", method)
+        if inspect.isfunction(method) and method.__doc__ and not name.startswith("_"):
+            yield f"#### `{call('.' + name, method)}`\n\n{markdown(inspect.getdoc(method))}"
+
+
+def solvers_page():
+    ordered = sorted(entries.items(), key=lambda pair: (pair[1].family, pair[0]))
+    table = ["| Name | Family | Choose it | `mask=` | Implicit gradient |", "|---" * 5 + "|"]
+    for name, (solver, family) in ordered:
+        flags = " | ".join("yes" * bool(flag) for flag in (solver.takes_mask, solver.stationary))
+        advice = cell(paragraph(solver, "Choose it"))
+        table.append(f"| [`{name}`](#{name}) | {family} | {advice} | {flags} |")
+    yield f"# All {len(ordered)} solvers\n\n{NOTICE} See also [choosing one](choosing.md)."
+    yield "\n".join(table)
+    for family, members in groupby(ordered, lambda pair: pair[1].family):
+        yield f"## {family}"
+        for name, (solver, _) in members:
+            yield from describe(name, solver.__name__, solver)
+            if solver.learnable:
+                yield "Learnable gains: " + ", ".join(f"`{n}`" for n in solver.learnable) + "."
+
+
+def public(module):
+    for name, item in sorted(vars(module).items()):
+        defined_here = getattr(item, "__module__", "").startswith(module.__name__)
+        if callable(item) and defined_here and not name.startswith("_"):
+            yield name, item
+
+
+def api_page():
+    yield f"# API reference\n\n{NOTICE} The solvers have [their own page](solvers.md)."
+    sections = {"torchlr": [(name, getattr(torchlr, name)) for name in TOP.split()]}
+    for package in PACKAGES.split():
+        found = public(import_module(f"torchlr.{package}"))
+        sections[f"torchlr.{package}"] = [pair for pair in found if pair[0] not in TOP.split()]
+    for package, items in sections.items():
+        yield f"## {package}"
+        for name, item in items:
+            yield from describe(name, name, item)
+            if inspect.isclass(item):
+                yield from methods(item)
+
+
+def pages():
+    made = {"solvers.md": solvers_page(), "api.md": api_page()}
+    return {name: "\n\n".join(blocks) + "\n" for name, blocks in made.items()}
+
+
+if __name__ == "__main__":
+    for name, text in pages().items():
+        Path(__file__).with_name(name).write_text(text, encoding="utf-8")
