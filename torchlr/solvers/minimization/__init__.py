@@ -1,1 +1,2 @@
 """Robust low-rank minimisation."""
+from torchlr.solvers.minimization.decolor import DECOLOR

@@ -1,0 +1,124 @@
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Layer, Problem, Solver, register
+from torchlr.ops import mrf
+from torchlr.ops.linalg import MATRIX
+from torchlr.solvers import estimates
+from torchlr.solvers.support import contiguous_support, no_flows
+
+_IMPUTATIONS = 3
+
+
+class Setup(NamedTuple):
+    rank: Tensor | int
+    least_threshold: Tensor
+
+
+class State(NamedTuple):
+    low_rank: Tensor
+    support: Tensor
+    right: Tensor  # (batch, n, rank + 1), the leading row space
+    shrinkage: Tensor  # alpha
+    threshold: Tensor  # sqrt(2 beta)
+    flows: mrf.Flows
+
+
+@register("decolor", family="Low-rank minimisation")
+class DECOLOR(Solver):
+    """Detecting contiguous outliers in the low-rank representation.
+
+    Objective: `alpha |L|_* + |(1 - F) (A - L)|_F^2 / 2 + beta |F|_1 + gamma TV(F)` over L and a
+    binary support F; then `S = F (A - L)`. Alpha falls until L has the given rank. Beta halves
+    down to 4.5 times the variance of the background's residual.
+
+    Reference: Zhou, Yang, Yu, "Moving object detection by detecting contiguous outliers in the
+    low-rank representation", 2013, Algorithm 1.
+
+    Choose it: for video in which the foreground is made of solid objects; give `frame_shape`.
+
+    Departures: The graph cut is relaxed, as in `ops.mrf`, so F is continuous; the threshold's
+    gain has a straight-through gradient. Neighbours lie within one frame; without `frame_shape` there are none. An iteration takes
+    three Soft-Impute steps in a warm-started subspace and two sweeps of the cut, where the paper
+    solves both fully. The threshold stays above a fifth of the matrix's standard deviation.
+
+    Args:
+        rank: The most that L may have; by default the square root of the shorter side, or the
+            estimated rank if that is higher.
+        smoothness: Gamma over beta.
+        deviations: The final threshold, in standard deviations of the background's residual.
+    """
+
+    learnable = ("shrinkage", "threshold")
+    takes_mask = True
+    continuation = ("shrinkage", "threshold")
+
+    rank: int | None = None
+    smoothness: float = 1.0
+    deviations: float = 3.0
+    max_iterations: int = 50
+    tolerance: float = 1e-3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("smoothness", "deviations")
+
+    def prepare(self, problem: Problem) -> Setup:
+        mean = problem.matrix.mean(MATRIX, keepdim=True) / problem.share_observed()
+        least_threshold = (0.2 * ops.sqrt(1 - mean**2)).clamp_min(1e-3)
+        if self.rank is not None:
+            return Setup(self.rank, least_threshold)
+        usual = math.isqrt(min(problem.rows, problem.columns))
+        return Setup(estimates.estimate_rank(problem).clamp_min(usual), least_threshold)
+
+    def start(self, problem: Problem) -> State:
+        spanned = estimates.active_columns(problem, problem.setup.rank + 1)
+        left, right = estimates.spectral_start(problem, spanned)
+        support = torch.zeros_like(problem.matrix)
+        flows = no_flows(support, problem.frame_shape)
+        second_value = ops.norm(left[..., 1:2])
+        return State(left @ right.mT, support, right, second_value, problem.constant(0), flows)
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        background = problem.observed(1 - state.support)
+        low_rank, right, shrinkage = state.low_rank, state.right, state.shrinkage / 2
+
+        def shrink(values: Tensor) -> Tensor:
+            values = values[:, None]
+            surplus = torch.arange(values.shape[-1], device=values.device) == problem.setup.rank
+            alpha = (values * surplus).sum(-1, keepdim=True).maximum(ops.widen(shrinkage))
+            return (values - alpha * layer.gain("shrinkage")).relu()[:, 0]
+
+        for _ in range(_IMPUTATIONS):
+            filled = low_rank.lerp(problem.matrix, background)
+            left = ops.orthonormalize(filled @ right)
+            core = left.mT @ filled
+            low_rank = left @ ops.shrink_spectrum(core, shrink)[0]
+            right = ops.orthonormalize(core.mT)
+
+        residual = problem.matrix - low_rank
+        count = background.sum(MATRIX, keepdim=True).clamp_min(1)
+        threshold = self.deviations * ops.norm(residual * background) / count.sqrt()
+        threshold = threshold.maximum(state.threshold / 2**0.5).maximum(
+            problem.setup.least_threshold
+        )
+        support, flows = contiguous_support(
+            problem.observed(residual),
+            threshold,
+            layer.gain("threshold"),
+            self.smoothness,
+            state.flows,
+            problem.frame_shape,
+        )
+        return State(low_rank, support, right, shrinkage, threshold, flows)
+
+    def parts(self, problem: Problem, state: State) -> tuple[Tensor, Tensor]:
+        return state.low_rank, state.support * (problem.matrix - state.low_rank)
+
+    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
+        moved = problem.relative(after.low_rank - before.low_rank)
+        return moved.maximum((after.threshold - before.threshold).abs())
