@@ -105,9 +105,14 @@ def winsorize(x: Tensor, deviations: Tensor | float = 3.0) -> Tensor:
     return x.clamp(-bound, bound)
 
 
-def _clip_misfit(misfit: Tensor, deviations: float) -> Tensor:
+def misfit_deviations(misfit: Tensor) -> Tensor:
+    """Per entry, the larger of its row's and its column's robust deviation."""
+    return torch.maximum(*line_deviations(misfit))
+
+
+def _clip_misfit(misfit: Tensor) -> Tensor:
     # The errors of a row's and a column's factors add up, where their sizes multiply.
-    bound = torch.maximum(*(deviations * line for line in line_deviations(misfit)))
+    bound = 2 * misfit_deviations(misfit)
     return misfit.clamp(-bound, bound)
 
 
@@ -160,7 +165,7 @@ def estimate_rank(problem: Problem) -> Tensor:
         rank = rank_at_gap(values, matrix.shape, _spread_out(left) & _spread_out(right))
         if remaining:
             fit = left @ (right * (torch.arange(half, device=rank.device) < rank)).mT
-            rest = _clip_misfit(matrix - fit if mask is None else (matrix - fit) * mask, 2.0)
+            rest = _clip_misfit(matrix - fit if mask is None else (matrix - fit) * mask)
             cleaned = fit + rest * stretch.clamp_max(1.8)
     return rank
 
@@ -220,7 +225,7 @@ def robust_fit(problem: Problem, rank: int | None = None, rounds: int = 4) -> Fa
     """A low-rank fit that outliers barely move: `spectral_start`, then `rounds` Huber sweeps."""
     factors = spectral_start(problem, active_columns(problem, rank))
     for _ in range(rounds):
-        correction = _clip_misfit(factors.misfit(problem), 2.0) * completion_step(problem)
+        correction = _clip_misfit(factors.misfit(problem)) * completion_step(problem)
         factors = least_squares_sweep(factors, correction)
     return factors
 

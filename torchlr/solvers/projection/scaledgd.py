@@ -3,7 +3,7 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Problem, register
 from torchlr.solvers.estimates import Factors, completion_step, spectral_start
-from torchlr.solvers.factored import Thresholded
+from torchlr.solvers.thresholded import Thresholded
 
 
 @register("scaledgd", family="Projection methods")
