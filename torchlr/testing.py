@@ -78,7 +78,8 @@ def _assert_finite(solver: Solver, matrix: Tensor, **arguments: Any) -> None:
     out = solver(matrix, **arguments)
     assert all(part.isfinite().all() for part in out[:3]), f"non-finite result for {matrix}"
     seen = arguments.get("mask", ...)
-    torch.testing.assert_close(sum(out[:3])[seen], matrix[seen], rtol=1e-4, atol=1e-4)
+    total = out.low_rank + out.sparse + out.noise
+    torch.testing.assert_close(total[seen], matrix[seen], rtol=1e-4, atol=1e-4)
     gradients = torch.autograd.grad(_loss(out), [matrix, *solver.parameters()], allow_unused=True)
     assert all(g is None or g.isfinite().all() for g in gradients), f"bad gradient for {matrix}"
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_weight
 
 from torchlr.ops import random
 from torchlr.ops.modes import differentiating, eager
@@ -89,7 +90,7 @@ def gram(tall: Tensor) -> Tensor:
     whole = tall.shape[-2] // _STRIPS * _STRIPS
     strips, rest = tall[..., :whole, :].reshape(_STRIPS, 1, -1, size), tall[..., whole:, :]
     channels = strips.permute(0, 3, 1, 2)
-    kernel = torch.nn.grad.conv2d_weight(channels, (size, size, 1, 1), channels)
+    kernel = conv2d_weight(channels, (size, size, 1, 1), channels)
     return kernel.reshape(size, size) + rest.mT @ rest
 
 
