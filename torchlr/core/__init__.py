@@ -2,6 +2,7 @@
 
 from torchlr.core.component import Component
 from torchlr.core.loop import Backward, Iterative, Layer, Run
+from torchlr.core.online import Tracker
 from torchlr.core.problem import Problem
 from torchlr.core.registry import register
 from torchlr.core.solver import ClosedForm, Decomposition, Parts, Solver, WarmStart

@@ -28,8 +28,8 @@ def contiguous_support(
     """Labels in [0, 1] shaped as `residual` (batch, m, n), and the flows for the next call.
 
     A pixel costs 1 as foreground, and `(residual / threshold)^2` as background, averaged over its
-    channels. Neighbours with different labels cost `smoothness`. `gain` multiplies the threshold. As
-    few labels lie between 0 and 1, it learns through the gradient of a wide sigmoid instead.
+    channels. Neighbours with different labels cost `smoothness`. `gain` multiplies the threshold.
+    As few labels lie between 0 and 1, it learns through the gradient of a wide sigmoid instead.
     """
     fixed = gain.detach() if isinstance(gain, Tensor) else gain
     costs = _as_grid((residual / (threshold * fixed)).square(), frame_shape)

@@ -42,9 +42,10 @@ class DECOLOR(Solver):
     Choose it: for video in which the foreground is made of solid objects; give `frame_shape`.
 
     Departures: The graph cut is relaxed, as in `ops.mrf`, so F is continuous; the threshold's
-    gain has a straight-through gradient. Neighbours lie within one frame; without `frame_shape` there are none. An iteration takes
-    three Soft-Impute steps in a warm-started subspace and two sweeps of the cut, where the paper
-    solves both fully. The threshold stays above a fifth of the matrix's standard deviation.
+    gain has a straight-through gradient. Neighbours lie within one frame; without `frame_shape`
+    there are none. An iteration takes three Soft-Impute steps in a warm-started subspace and two
+    sweeps of the cut, where the paper solves both fully. The threshold stays above a fifth of the
+    matrix's standard deviation.
 
     Args:
         rank: The most that L may have; by default the square root of the shorter side, or the

@@ -1,0 +1,262 @@
+"""The base of the trackers, which take one frame at a time in constant memory."""
+
+import math
+import os
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from tqdm import tqdm
+
+from torchlr import ops
+from torchlr.core import memory as stored
+from torchlr.core import trees
+from torchlr.core.loop import Run
+from torchlr.core.memory import Memory
+from torchlr.core.problem import Problem, as_tensor, pose
+from torchlr.core.solver import Decomposition, Solver, WarmStart
+
+_EARLY_TRAINING = (4, 12)  # frame counts at which a model is needed before the window is full
+
+
+class _Scan(NamedTuple):
+    low_rank: Tensor
+    sparse: Tensor
+    memory: Memory | None
+
+
+class Tracker(Solver):
+    """A solver that carries a model from each column to the next, and never looks ahead.
+
+    Each frame is a problem of its own: one row (batch, 1, m) at unit scale, so a model has no
+    units. `start`, `step` and `residual` iterate on it, and `.unroll(k)` counts those iterations.
+    A subclass also gives `Model`, a named tuple of tensors that begins with a basis (batch, r, m),
+    and `first_model`, `focus`, `split` and `adapt`. Unused parts of a model are zero.
+
+    In a result, `iterations` and `residual` are the largest over the frames. A progress bar and a
+    callback count frames.
+
+    Args:
+        warmup: The first model is fitted to this many frames, and at least three per rank. Until
+            they have arrived, it rests on those seen so far.
+    """
+
+    Model: ClassVar[Any]
+
+    warmup: int = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("warmup")
+
+    def first_model(self, window: Problem) -> Any:
+        """A model of a few frames (batch, m, k), each at unit scale or blank."""
+        raise NotImplementedError
+
+    def focus(self, frame: Problem, model: Any) -> Any:
+        """What the other methods find in `frame.setup`."""
+        raise NotImplementedError
+
+    def finish(self, frame: Problem, state: Any) -> Any:
+        """The state that `split` and `adapt` get, once the iterations are over."""
+        return state
+
+    def split(self, frame: Problem, state: Any) -> tuple[Tensor, Tensor]:
+        """The low-rank and sparse parts of the frame."""
+        raise NotImplementedError
+
+    def adapt(self, frame: Problem, state: Any, count: int) -> Any:
+        """The model after this frame, the last of `count` so far."""
+        raise NotImplementedError
+
+    def example(self, frame: Problem, state: Any) -> Tensor:
+        """The frame as `first_model` is to see it, with NaN at missing entries."""
+        return _with_holes(frame)
+
+    def frame_gain(self, name: str) -> Tensor | float:
+        """The gain on a hyperparameter that acts once per frame: the layers' geometric mean."""
+        return self.log_gains[name].mean().exp() if self.layers else 1.0
+
+    def update(
+        self,
+        frame: Any,
+        state: WarmStart | None = None,
+        mask: Any = None,
+        frame_shape: tuple[int, ...] | None = None,
+    ) -> Decomposition:
+        """Decompose one more frame. The parts are shaped as the frame; pass `.state` to the next.
+
+        The state is detached, so that memory stays constant while gradients are on. To learn across
+        frames, call the tracker on a matrix of them.
+
+        Args:
+            frame: One vector (m,) or picture (h, w) or (c, h, w).
+            state: The last result's `state`, or None to begin.
+            mask: True where observed, broadcast against the frame.
+            frame_shape: For a batch of streams: the shape of one frame, which `frame` ends with,
+                flattened or not.
+
+        >>> from torchlr import get_solver
+        >>> tracker, state = get_solver("grasta"), None
+        >>> for frame in torch.rand(3, 8, 6):
+        ...     out = tracker.update(frame, state)
+        ...     state = out.state
+        >>> out.low_rank.shape
+        torch.Size([8, 6])
+        """
+        frame = as_tensor(frame, "frame")
+        shape = tuple(frame.shape if frame_shape is None else frame_shape)
+        own = shape if frame.shape[-len(shape) :] == shape else (math.prod(shape),)
+        if not 1 <= len(shape) <= 3 or frame.shape[-len(own) :] != own:
+            raise ValueError(
+                f"expected a frame (m,), (h, w) or (c, h, w), or a batch that ends with"
+                f" frame_shape={frame_shape}, not {tuple(frame.shape)}"
+            )
+        column = (*frame.shape[: -len(own)], math.prod(shape), 1)
+        if mask is not None:
+            mask = as_tensor(mask, "mask").expand(frame.shape).reshape(column)
+        out = self(frame.reshape(column), mask, shape if len(shape) > 1 else None, state=state)
+        low_rank, sparse, noise = (part.reshape(frame.shape) for part in out[:3])
+        state = trees.with_tensors(out.state, [x.detach() for x in trees.tensors(out.state)])
+        return out._replace(low_rank=low_rank, sparse=sparse, noise=noise, state=state)
+
+    def save_state(self, state: WarmStart, path: str | os.PathLike) -> None:
+        """Write a result's `state` to a safetensors file, from which tracking goes on exactly."""
+        stored.save(self._memory_of(state), self.saved_name(), path)
+
+    def load_state(self, path: str | os.PathLike) -> WarmStart:
+        """Read what `save_state` of the same kind of tracker wrote."""
+        return _as_state(stored.load(path, self.saved_name(), self.Model))
+
+    def solve(self, problem: Problem, warm: WarmStart | None, **watch: Any) -> Run:
+        memory = None if warm is None else self._resumed(problem, warm)
+        frames, scales = _frames(problem)
+        runs = []
+        for frame in (
+            tqdm(frames, type(self).__name__, leave=False) if watch["progress"] else frames
+        ):
+            run, memory = self._advance(frame, memory, watch["keep_iterates"])
+            runs.append(run)
+            if watch["callback"] is not None:
+                watch["callback"](len(runs), run.residual)
+        history = tuple(
+            _joined([run.history[: depth + 1][-1] for run in runs], scales, memory)
+            for depth in range(max(len(run.history) for run in runs))
+        )
+        return _joined(runs, scales, memory)._replace(history=history)
+
+    def _result(self, matrix: Tensor, problem: Problem, run: Run, sketch: Tensor) -> Decomposition:
+        result = super()._result(matrix, problem, run, sketch)
+        return result._replace(state=_as_state(run.state.memory))
+
+    def _memory_of(self, state: WarmStart) -> Memory:
+        if not isinstance(state, WarmStart):
+            raise TypeError(f"expected an earlier result's .state, not {type(state).__name__}")
+        if type(getattr(state.variables, "model", None)) is not self.Model:
+            raise ValueError(f"the state comes from another solver than {type(self).__name__}")
+        return state.variables
+
+    def _resumed(self, problem: Problem, warm: WarmStart) -> Memory:
+        memory = self._memory_of(warm)
+        streams, _, size = memory.model[0].shape
+        if (streams, size) != problem.matrix.shape[:2]:
+            raise ValueError(
+                f"the state is for {streams} stream(s) of frames with {size} entries,"
+                f" not {len(problem.matrix)} with {problem.rows}"
+            )
+        return trees.with_tensors(memory, [x.to(problem.matrix) for x in trees.tensors(memory)])
+
+    def _advance(self, frame: Problem, memory: Memory | None, iterates: bool) -> tuple[Run, Memory]:
+        model, count, window, untrained = memory or Memory(None, 0, (), frame.constant(1))
+        learning = _any(untrained)
+        if model is None:
+            model = self._fitted(frame, (_with_holes(frame),))
+        elif learning and _any(empty := ops.norm(model[0]) == 0):
+            seed = self._fitted(frame, (_with_holes(frame),))
+            model = _chosen(empty, seed, model)
+
+        frame = frame._replace(setup=self.focus(frame, model))
+        run = self.run(frame, self.start(frame), keep_iterates=iterates)
+        state, count = self.finish(frame, run.state), count + 1
+        model = _chosen(ops.norm(frame.matrix, -1) == 0, model, self.adapt(frame, state, count))
+
+        if learning:
+            window = (*window, self.example(frame, state))
+            full = len(window) >= max(self.warmup, 3 * (getattr(self, "rank", None) or 0))
+            if full or count == len(window) in _EARLY_TRAINING:
+                model = _chosen(untrained > 0, self._fitted(frame, window), model)
+            if full:  # after a blank lead-in, the next window is tried too
+                untrained, window = untrained * (ops.norm(window[0].nan_to_num()) == 0), ()
+
+        history = tuple(
+            past._replace(state=self.split(frame, self.finish(frame, past.state)))
+            for past in run.history
+        )
+        run = run._replace(state=self.split(frame, state), history=history)
+        return run, Memory(model, count, window, untrained)
+
+    def _fitted(self, frame: Problem, window: tuple[Tensor, ...]) -> Any:
+        matrix = torch.cat(window, 1).mT.contiguous()
+        missing = matrix.isnan()
+        mask = (~missing).to(matrix) if _any(missing) else None
+        return self.first_model(frame._replace(matrix=matrix.nan_to_num(), mask=mask, setup=None))
+
+
+def _with_holes(frame: Problem) -> Tensor:
+    if frame.mask is None:
+        return frame.matrix
+    return frame.matrix.masked_fill(frame.mask == 0, torch.nan)
+
+
+def _any(flags: Tensor) -> bool:
+    """Whether any flag may be set."""
+    return not ops.eager() or bool(flags.any())
+
+
+def _chosen(flags: Tensor, model: Any, otherwise: Any) -> Any:
+    """`model` for the items with `flags` (batch, 1, 1). The narrower is padded with zeros."""
+    if not _any(flags):
+        return otherwise
+    if not _any(~flags):
+        return model
+
+    def padded(x: Tensor, other: Tensor) -> Tensor:
+        rows, columns = (max(other.shape[dim] - x.shape[dim], 0) for dim in (1, 2))
+        return F.pad(x, (0, columns, 0, rows))
+
+    pairs = zip(model, otherwise, strict=True)
+    return type(model)(*(torch.where(flags, padded(a, b), padded(b, a)) for a, b in pairs))
+
+
+def _frames(problem: Problem) -> tuple[list[Problem], Tensor]:
+    """Each column as a row at its own unit scale, and those scales (batch, 1, n)."""
+
+    def rows(x: Tensor) -> Tensor:
+        return x.permute(2, 0, 1)[:, :, None]
+
+    def each(x: Tensor) -> tuple[Tensor, ...]:
+        return x.unflatten(0, (problem.columns, -1)).unbind()
+
+    mask = None if problem.mask is None else rows(problem.mask) > 0
+    posed = pose(rows(problem.matrix), mask, None, problem.seed)
+    masks = [None] * problem.columns if posed.mask is None else each(posed.mask)
+    frames = [
+        Problem(matrix, mask, scale * problem.scale, problem.frame_shape, problem.seed)
+        for matrix, mask, scale in zip(each(posed.matrix), masks, each(posed.scale), strict=True)
+    ]
+    return frames, torch.cat(each(posed.scale), -1)
+
+
+def _joined(runs: list[Run], scales: Tensor, memory: Memory | None) -> Run:
+    """One run over all the columns."""
+    low_rank, sparse = (torch.cat([run.state[i] for run in runs], 1).mT * scales for i in (0, 1))
+    iterations, converged, residual, dual = (
+        torch.stack([run[i] for run in runs]) for i in range(1, 5)
+    )
+    state = _Scan(low_rank, sparse, memory)
+    return Run(state, iterations.amax(0), converged.all(0), residual.amax(0), dual.amax(0))
+
+
+def _as_state(memory: Memory) -> WarmStart:
+    return WarmStart(memory, memory.untrained[:, :0])  # no sketch: the next frames always differ

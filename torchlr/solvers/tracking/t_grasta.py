@@ -1,0 +1,146 @@
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchlr import ops
+from torchlr.core import Layer, Problem, register
+from torchlr.ops.flow import pixel_grid
+from torchlr.solvers.tracking.grasta import GRASTA
+from torchlr.solvers.tracking.steps import PacedSubspace
+from torchlr.solvers.tracking.subspace import Fit, noise_level, ridge_solve
+
+
+class Setup(NamedTuple):
+    model: PacedSubspace
+    level: Tensor
+    start: Any
+    span: Tensor  # (batch, r + 6, m): the basis, and the background's derivatives by the pose
+    projector: Tensor
+
+
+class Alignment(NamedTuple):
+    pose: Tensor  # (batch, 3, 3), from the background's pixels to the frame's
+    inside: Tensor  # (batch, 1, m), 1 where the frame shows the background
+    dual: Tensor
+
+
+@register("t-grasta", family="Online")
+class TGRASTA(GRASTA):
+    """GRASTA with each frame aligned to the subspace by an affine motion.
+
+    Objective: `|s|_1` subject to `a o tau = U w + s` for each frame a, with U orthonormal. The
+    parts are moved back into the frame's own coordinates.
+
+    Reference: He, Zhang, Balzano, Tao, "Iterative Grassmannian optimization for robust image
+    alignment", 2014.
+
+    Choose it: for a camera that shakes about one view; give `frame_shape`, as without one nothing
+    can move and it is `grasta`.
+
+    Departures: Those of `grasta`. There is one subspace, not one per linearisation. Each iteration
+    takes one ADMM step and warps again, with the Jacobian of the background. The motion starts at
+    the whole-pixel shift, up to a quarter of the frame, that correlates best; that start has no
+    gradient.
+    """
+
+    takes_mask: ClassVar[bool] = False
+
+    def focus(self, frame: Problem, model: PacedSubspace) -> Any:
+        if frame.frame_shape is None:
+            return super().focus(frame, model)
+        size, guess = _size(frame), frame.matrix.bmm(model.basis.mT).bmm(model.basis)
+        shift = _best_shift(_pictures(frame, frame.matrix), _pictures(frame, guess))
+        pose = ops.HomographyWarp.translation(shift, size).matrix
+        seen, inside = _moved(frame, frame.matrix, pose)
+        first = super().focus(frame._replace(matrix=seen * inside, mask=inside), model)
+
+        background = first.weights.bmm(model.basis)
+        padded = F.pad(_pictures(frame, background), (1, 1, 1, 1), mode="replicate")
+        across = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
+        down = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
+        places = F.pad(pixel_grid(size, seen) / max(size), (0, 0, 0, 0, 0, 1), value=1.0)
+        jacobian = torch.stack([across, down], 1)[:, :, None] * (places[:, None] / 2)
+        span = torch.cat([model.basis, jacobian.flatten(3).flatten(1, 2)], 1)
+        shown = span * inside
+        ridge = F.pad(seen.new_full((6,), 0.1), (model.basis.shape[1], 0))
+        projector = ridge_solve(shown.bmm(span.mT) + ridge.diag(), 0.0, shown)
+
+        zero = torch.zeros_like(seen)
+        start = Fit(first.weights, seen - background, zero, Alignment(pose, inside, zero))
+        return Setup(model, first.level, start, span, projector)
+
+    def start(self, problem: Problem) -> Fit:
+        return super().start(problem) if problem.frame_shape is None else problem.setup.start
+
+    def step(self, problem: Problem, state: Fit, layer: Layer) -> Fit:
+        if problem.frame_shape is None:
+            return super().step(problem, state, layer)
+        setup, (pose, inside, dual), side = problem.setup, state.extra, max(_size(problem))
+        threshold = setup.level * (self.threshold * layer.gain("threshold")) * inside
+        target = (state.misfit + dual).clamp(-threshold, threshold)  # the misfit less s, plus dual
+        change = target.bmm(setup.projector.mT)
+        dual = (target - change.bmm(setup.span)) * inside
+        motion = change[..., -6:].view(-1, 2, 3).clamp(-side / 8, side / 8)
+        motion = motion / motion.new_tensor([side, side, 1])
+        pose = pose - pose[..., :2] @ motion
+        seen, inside = _moved(problem, problem.matrix, pose)
+        weights = state.weights + change[..., :-6]
+        misfit = seen - weights.bmm(setup.model.basis)
+        return Fit(weights, misfit, state.sparse, Alignment(pose, inside, dual))
+
+    def split(self, frame: Problem, state: Fit) -> tuple[Tensor, Tensor]:
+        background, sparse = super().split(frame, state)
+        if frame.frame_shape is None:
+            return background, sparse
+        background, known = _moved(frame, background, state.extra.pose.inverse())
+        low_rank = frame.matrix.lerp(background, known)
+        level = noise_level(state.misfit, state.extra.inside)
+        return low_rank, ops.soft_threshold(frame.matrix - low_rank, self.threshold * level)
+
+    def example(self, frame: Problem, state: Fit) -> Tensor:
+        if frame.frame_shape is None:
+            return frame.matrix
+        background = state.weights.bmm(frame.setup.model.basis)
+        return background.addcmul(state.misfit, state.extra.inside)
+
+    def adapt(self, frame: Problem, state: Fit, count: int) -> PacedSubspace:
+        if frame.frame_shape is not None:
+            level = noise_level(state.misfit, state.extra.inside)
+            frame = frame._replace(setup=frame.setup._replace(level=level))
+            state = state._replace(extra=state.extra.dual)
+        return super().adapt(frame, state, count)
+
+
+def _size(frame: Problem) -> tuple[int, int]:
+    assert frame.frame_shape is not None
+    return frame.frame_shape[-2], frame.frame_shape[-1]
+
+
+def _pictures(frame: Problem, rows: Tensor) -> Tensor:
+    return rows.reshape(len(rows), -1, *_size(frame))
+
+
+def _moved(frame: Problem, rows: Tensor, pose: Tensor) -> tuple[Tensor, Tensor]:
+    """Pictures read where `pose` takes each pixel, and 1 where that is inside them."""
+    pictures = _pictures(frame, rows)
+    warp = ops.FlowWarp(ops.HomographyWarp(pose, _size(frame)).flow())
+    inside = warp.valid().expand_as(pictures).reshape(rows.shape).to(rows)
+    return warp.to_layer(pictures).reshape(rows.shape), inside
+
+
+def _best_shift(pictures: Tensor, backgrounds: Tensor) -> Tensor:
+    """The shift (batch, 2), x first, by phase correlation."""
+    pair = torch.stack([pictures, backgrounds]).detach().mean(2)
+    height, width = pair.shape[-2:]
+    y, x = ((torch.arange(n).to(pair) + n // 2) % n - n // 2 for n in (height, width))
+    taper = torch.hann_window(height).to(pair)[:, None] * torch.hann_window(width).to(pair)
+    seen, known = torch.fft.rfft2((pair - pair.mean((-2, -1), keepdim=True)) * taper)
+    cross = seen * known.conj()
+    scores = torch.fft.irfft2(cross / (cross.abs() + 1e-6).sqrt(), s=(height, width))
+    near = (y.abs()[:, None] < height / 4) & (x.abs() < width / 4)
+    # Without texture nothing scores above the margin, and the frame stays where it is.
+    margin = 1e-3 * ((y[:, None] != 0) | (x != 0))
+    best = torch.where(near, scores - margin, -torch.inf).flatten(1).argmax(1)
+    return torch.stack([x.index_select(0, best % width), y.index_select(0, best // width)], -1)
