@@ -1,3 +1,4 @@
 """Baselines."""
 
 from torchlr.solvers.basic.median import Median
+from torchlr.solvers.basic.pca import PCA

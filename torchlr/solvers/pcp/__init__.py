@@ -7,4 +7,5 @@ from torchlr.solvers.pcp.ealm import EALM
 from torchlr.solvers.pcp.fpcp import FPCP
 from torchlr.solvers.pcp.ialm import IALM
 from torchlr.solvers.pcp.ladmap import LADMAP
+from torchlr.solvers.pcp.lmafit import LMaFit
 from torchlr.solvers.pcp.lsadm import LSADM

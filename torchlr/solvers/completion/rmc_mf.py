@@ -1,0 +1,35 @@
+from torch import Tensor
+
+from torchlr.core import Problem, register
+from torchlr.solvers.estimates import Factors
+from torchlr.solvers.factored_alm import (
+    FactoredPursuit,
+    procrustes_sweep,
+)
+
+
+@register("rmc-mf", family="Completion")
+class RMCMF(FactoredPursuit):
+    """Convex robust completion, solved on an orthonormal factor and a small one.
+
+    Objective: `|V|_* + lambda |A - U V^T|_1` where observed, subject to `U^T U = I`.
+
+    Reference: Shang, Liu, Cheng, Cheng, "Robust principal component analysis with missing data",
+    2014.
+
+    Choose it: for the optimum of `rmc` at a fraction of the cost, given a bound on the rank.
+
+    Departures: it starts from the SVD of the winsorized matrix.
+
+    Args:
+        rank: A bound on the rank of L; by default a quarter above an estimate.
+        sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
+        growth: The factor on the penalty per iteration.
+
+    >>> out = RMCMF()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
+    >>> int((out.sparse.abs() > 1).sum())
+    40
+    """
+
+    def refit(self, problem: Problem, old: Factors, correction: Tensor, shrink: Tensor) -> Factors:
+        return procrustes_sweep(old, correction, shrink, 1)

@@ -1,0 +1,135 @@
+"""Augmented Lagrangian solvers of A = U V^T + S with an l1 norm on S."""
+
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Layer, Problem
+from torchlr.solvers.alm import pcp_weight
+from torchlr.solvers.estimates import (
+    Factors,
+    active_columns,
+    estimate_rank,
+    spectral_start,
+    unit_columns,
+)
+from torchlr.solvers.factored import Factored, distance, times_left, times_right, worst_deviation
+
+
+class Split(NamedTuple):
+    """`dual` lies within [-1, 1], `threshold` is one over the penalty, `gap` is the infeasibility."""
+
+    factors: Factors
+    dual: Tensor
+    threshold: Tensor
+    gap: Tensor
+
+
+def procrustes_sweep(
+    factors: Factors, correction: Tensor, shrinkage: Tensor, sweeps: int
+) -> Factors:
+    """Minimise `|L + correction - U V^T|^2 / 2 + shrinkage |V|_*` in orthonormal U, then in V."""
+    left, right = factors
+    for _ in range(sweeps):
+        left = ops.polar(times_right(factors, correction, right))
+        right = ops.svt(times_left(factors, correction, left), shrinkage)
+    return Factors(left, right)
+
+
+def balanced(factors: Factors) -> Factors:
+    """The same product, with each pair of columns equally long."""
+    length = ops.sqrt(ops.norm(factors.left, -2) * ops.norm(factors.right, -2))
+    return Factors(*(unit_columns(x) * length for x in factors))
+
+
+class FactoredLagrangian(Factored):
+    """Updates S, the multiplier and then the factors, by `refit`, from a spectral start.
+
+    S is implied by the multiplier and never stored. The residual is the larger of `|A - L - S|`
+    and the change of L, over `|A|`.
+    """
+
+    learnable: ClassVar[tuple[str, ...]] = ("penalty", "dual_step")
+    continuation = ("threshold",)
+
+    growth: float = 1.2
+    max_iterations: int = 200
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("growth")
+
+    def refit(self, problem: Problem, old: Factors, correction: Tensor, shrink: Tensor) -> Factors:
+        """Factors that fit L + `correction`, less a low-rank penalty of weight `shrink`."""
+        raise NotImplementedError
+
+    def nuclear_weight(self, problem: Problem, layer: Layer) -> Tensor:
+        """The weight of the penalty on L, where `|S|_1` has 1."""
+        return problem.constant(0)
+
+    def gauge(self, factors: Factors) -> Factors:
+        """The start (U diag(s), V) in the form that `refit` expects: by default U orthonormal."""
+        return Factors(unit_columns(factors.left), factors.right * ops.norm(factors.left, -2))
+
+    def start(self, problem: Problem) -> Split:
+        factors = spectral_start(problem, problem.setup)
+        threshold = 2 * worst_deviation(factors.misfit(problem))
+        # The first shrinkage must spare the weakest component.
+        values = ops.norm(factors.left, -2)
+        weakest = torch.where(problem.setup > 0, values, values[..., :1]).amin(-1, keepdim=True)
+        bearable = weakest / (2 * self.nuclear_weight(problem, Layer(0, {})) + 1e-6)
+        threshold = bearable.clamp(0.1 * threshold, threshold)
+        return self.first_state(problem, self.gauge(factors), threshold)
+
+    def first_state(self, problem: Problem, factors: Factors, threshold: Tensor) -> Split:
+        floor = torch.finfo(threshold.dtype).eps
+        dual = torch.zeros_like(problem.matrix)
+        return Split(factors, dual, threshold.clamp_min(floor), problem.constant(1))
+
+    def ascend(self, problem: Problem, state: Split, layer: Layer) -> tuple[Split, Tensor]:
+        """The state with a new multiplier and penalty, and the correction that L should take."""
+        threshold = state.threshold / layer.gain("penalty")
+        dual = state.dual.addcdiv(state.factors.misfit(problem), threshold).clamp(-1, 1)
+        change = dual - state.dual
+        gap = problem.relative(change.detach()) * threshold.detach()
+        # Missing entries slow the factors down, so the penalty waits for them.
+        following = threshold / self.growth ** problem.share_observed()
+        following = following.clamp_min(torch.finfo(dual.dtype).eps)
+        correction = (change * threshold).addcmul(dual, following * layer.gain("dual_step"))
+        return Split(state.factors, dual, following, gap), correction
+
+    def step(self, problem: Problem, state: Split, layer: Layer) -> Split:
+        state, correction = self.ascend(problem, state, layer)
+        shrink = state.threshold * self.nuclear_weight(problem, layer)
+        return state._replace(factors=self.refit(problem, state.factors, correction, shrink))
+
+    def residual(self, problem: Problem, before: Split, after: Split) -> Tensor:
+        return after.gap.maximum(super().residual(problem, before, after))
+
+    def dual_residual(self, problem: Problem, before: Split, after: Split) -> Tensor:
+        moved = distance(before.factors, after.factors) / after.threshold
+        return ops.divide(moved, ops.norm(after.dual))
+
+    def parts(self, problem: Problem, state: Split) -> tuple[Tensor, Tensor]:
+        low_rank = state.factors.product()
+        return low_rank, ops.soft_threshold(problem.matrix - low_rank, state.threshold)
+
+
+class FactoredPursuit(FactoredLagrangian):
+    """A `FactoredLagrangian` with a penalty on L, so that `rank` need only bound the true rank."""
+
+    learnable = ("penalty", "dual_step", "sparse_weight")
+
+    sparse_weight: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("sparse_weight")
+
+    def prepare(self, problem: Problem) -> Tensor:
+        return active_columns(problem, self.rank or estimate_rank(problem) * 5 // 4 + 1)
+
+    def nuclear_weight(self, problem: Problem, layer: Layer) -> Tensor:
+        return 1 / (pcp_weight(problem, self.sparse_weight) * layer.gain("sparse_weight"))

@@ -1,0 +1,88 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchlr import ops
+from torchlr.core import Layer, Problem, register
+from torchlr.solvers.estimates import Factors, completion_step, partial_svd, spectral_start
+from torchlr.solvers.factored import Shrinking, corrected, peak_ratio, within
+
+
+class State(NamedTuple):
+    factors: Factors
+    stage: Tensor  # 1 for the components admitted so far
+    beta: Tensor
+    pace: Tensor
+    threshold: Tensor
+    gap: Tensor
+
+
+def _around(values: Tensor, stage: Tensor) -> tuple[Tensor, ...]:
+    """The stage's last singular value, and the next."""
+    rank = stage.sum(-1, keepdim=True).long()
+    return values.gather(-1, torch.cat([rank - 1, rank], -1)).split(1, -1)
+
+
+@register("altproj", family="Projection methods")
+class AltProj(Shrinking):
+    """Alternating projections on the sparse and the low-rank matrices, raising the rank in stages.
+
+    Objective: `|A - L - S|_F` where observed, subject to `rank(L) <= r` and S sparse.
+
+    Reference: Netrapalli, Niranjan, Sanghavi, Anandkumar, Jain, "Non-convex robust PCA", 2014.
+
+    Choose it: when strong components hide weak ones, and `rank` is known.
+
+    Departures: a stage ends once the next singular value dominates the threshold, and the next
+    stage admits all values within half of that one. Beta and the first L come from the SVD of the
+    winsorized matrix. The hard threshold learns by a straight-through gradient.
+
+    Args:
+        rank: The rank of L; estimated by default.
+        decay: The factor per iteration on the threshold's transient term; 0.5 in the paper.
+
+    >>> out = AltProj()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
+    >>> int((out.sparse.abs() > 1).sum())
+    40
+    """
+
+    learnable = ("threshold", "step")
+    continuation = ("pace", "threshold")
+    symmetric = True
+
+    decay: float = 0.65
+    max_iterations: int = 200
+
+    def start(self, problem: Problem) -> State:
+        factors = spectral_start(problem, problem.setup)
+        values, one = ops.norm(factors.left.detach(), -2), problem.constant(1)
+        stage, beta = (values >= values[..., :1] / 2) * problem.setup, peak_ratio(factors)
+        factors = factors._replace(left=factors.left * stage)
+        return State(factors, stage, beta, one, 2 * beta * values[..., :1], one)
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        rest = within(state.factors.misfit(problem), state.threshold * layer.gain("threshold"))
+        target = corrected(state.factors, rest * (layer.gain("step") * completion_step(problem)))
+        one_more = F.pad(problem.setup, (1, 0), value=1.0)[..., : min(target.shape[-2:])]
+        left, right = partial_svd(target, one_more, problem.seed, state.factors)
+        width = problem.setup.shape[-1]
+        values = F.pad(ops.norm(left.detach(), -2), (0, 1))[..., : width + 1]
+        last, following = _around(values, state.stage)
+        # With nothing left to admit, the stage goes on.
+        admitted = (values[..., :width] >= following / 2) * problem.setup
+        over = (state.pace * last < following) & (admitted > state.stage).any(-1, keepdim=True)
+        stage = torch.where(over, admitted, state.stage)
+        pace = torch.where(over, 1, state.pace * self.decay ** problem.share_observed())
+        last, following = _around(values, stage)
+        threshold = state.beta * (following + pace * last)
+        factors = Factors(left[..., :width] * stage, right[..., :width] * problem.setup)
+        return State(factors, stage, state.beta, pace, threshold, problem.relative(rest.detach()))
+
+    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
+        return after.gap
+
+    def parts(self, problem: Problem, state: State) -> tuple[Tensor, Tensor]:
+        low_rank = state.factors.product()
+        return low_rank, ops.hard_threshold(problem.matrix - low_rank, state.threshold)

@@ -1,0 +1,36 @@
+from torch import Tensor
+
+from torchlr.core import Problem, register
+from torchlr.solvers.estimates import Factors
+from torchlr.solvers.projection.godec import bilateral_projection
+from torchlr.solvers.thresholded import Thresholded
+
+
+@register("ssgodec", family="Projection methods")
+class SSGoDec(Thresholded):
+    """Semi-soft GoDec: bilateral random projections for L, and a soft threshold for S.
+
+    Objective: `|A - L - S|_F^2 / 2 + tau |S|_1` where observed, subject to `rank(L) <= r`.
+
+    Reference: Zhou, Tao, "Shifted subspaces tracking on sparse outlier for motion segmentation",
+    2013.
+
+    Choose it: for a quick split of noisy data with an unknown share of outliers.
+
+    Departures: it starts from the SVD of the winsorized matrix, and each projection starts from the
+    last. The threshold falls to tau gradually.
+
+    Args:
+        rank: The rank of L; estimated by default.
+        threshold: Tau, in the input's units; by default from the noise level.
+        decay: The least share of the threshold that one iteration keeps.
+
+    >>> out = SSGoDec()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
+    >>> int((out.sparse.abs() > 1).sum())
+    40
+    """
+
+    stationary = True
+
+    def refit(self, problem: Problem, factors: Factors, correction: Tensor) -> Factors:
+        return bilateral_projection(factors, correction)

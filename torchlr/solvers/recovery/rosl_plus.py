@@ -1,0 +1,98 @@
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Layer, Problem, register
+from torchlr.solvers.estimates import (
+    Factors,
+    active_columns,
+    sample_lines,
+    winsorize,
+)
+from torchlr.solvers.factored import (
+    times_left,
+    worst_deviation,
+)
+from torchlr.solvers.factored_alm import (
+    Split,
+)
+from torchlr.solvers.recovery.rosl import ROSL
+
+
+class State(NamedTuple):
+    factors: Factors
+    columns: Split
+    rows: Split
+
+
+@register("rosl-plus", family="Subspace recovery")
+class ROSLPlus(ROSL):
+    """ROSL on a sample of the columns, and an l1 regression on a sample of the rows.
+
+    Objective: that of `rosl` on the sampled columns, which gives D; then `|A - D alpha|_1` on the
+    sampled rows.
+
+    Reference: Shu, Porikli, Ahuja, "Robust orthonormal subspace learning: efficient recovery of
+    corrupted low-rank matrices", 2014, Section 5.
+
+    Choose it: when both sides are very long, since an iteration costs only their sum.
+
+    Departures: the two problems advance together, and the regression uses the latest basis.
+
+    Args:
+        rank: The rank of L; estimated by default.
+        samples: The rows and the columns to sample; by default the largest of 100, ten times
+            `rank`, and without `rank` half the shorter side.
+        sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
+        growth: The factor on the penalty per iteration.
+
+    >>> out = ROSLPlus()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
+    >>> int((out.sparse.abs() > 1).sum())
+    40
+    """
+
+    continuation = ()
+
+    samples: int | None = None
+    growth: float = 1.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("samples")
+
+    def prepare(self, problem: Problem) -> Tensor:
+        return active_columns(self._block(problem, -1), self.rank)
+
+    def _sample(self, problem: Problem, x: Tensor, dim: int) -> Tensor:
+        enough = 10 * self.rank if self.rank else min(problem.rows, problem.columns) // 2
+        return sample_lines(x, self.samples or max(100, enough), dim, problem.seed)
+
+    def _block(self, problem: Problem, dim: int) -> Problem:
+        mask = None if problem.mask is None else self._sample(problem, problem.mask, dim)
+        return problem._replace(matrix=self._sample(problem, problem.matrix, dim), mask=mask)
+
+    def start(self, problem: Problem) -> Any:
+        columns, rows = super().start(self._block(problem, -1)), self._block(problem, -2)
+        basis = self._sample(problem, columns.factors.left, -2)
+        cleaned = winsorize(rows.matrix) / rows.share_observed()
+        fit = Factors(basis, (ops.pseudo_inverse(basis) @ cleaned).mT)
+        regression = self.first_state(rows, fit, 4 * worst_deviation(fit.misfit(rows)))
+        return State(Factors(columns.factors.left, fit.right), columns, regression)
+
+    def step(self, problem: Problem, state: Any, layer: Layer) -> Any:
+        columns = super().step(self._block(problem, -1), state.columns, layer)
+        rows, correction = self.ascend(self._block(problem, -2), state.rows, layer)
+        basis = self._sample(problem, columns.factors.left, -2)
+        right = times_left(rows.factors, correction, ops.pseudo_inverse(basis).mT)
+        rows = rows._replace(factors=Factors(basis, right))
+        return State(Factors(columns.factors.left, right), columns, rows)
+
+    def residual(self, problem: Problem, before: Any, after: Any) -> Tensor:
+        return after.columns.gap.maximum(after.rows.gap)
+
+    def dual_residual(self, problem: Problem, before: Any, after: Any) -> Tensor:
+        return super().dual_residual(problem, before.columns, after.columns)
+
+    def parts(self, problem: Problem, state: Any) -> tuple[Tensor, Tensor]:
+        return super().parts(problem, state.columns._replace(factors=state.factors))

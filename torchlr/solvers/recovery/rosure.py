@@ -1,0 +1,97 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Layer, Problem, Solver, register
+from torchlr.solvers.estimates import robust_fit
+from torchlr.solvers.factored import worst_deviation
+
+
+class State(NamedTuple):
+    low_rank: Tensor
+    mixing: Tensor
+    gap: Tensor
+    dual: Tensor
+    penalty: Tensor
+
+
+@register("rosure", family="Subspace recovery")
+class RoSuRe(Solver):
+    """Robust subspace recovery by bi-sparsity: each clean column is a sparse mix of the others.
+
+    Objective: `|W|_1 + lambda |S|_1` subject to `A = L + S` where observed, `L = L W` and `diag(W)
+    = 0`.
+
+    Reference: Bian, Krim, "Bi-sparsity pursuit for robust subspace recovery", 2015.
+
+    Choose it: when the columns lie in a union of subspaces, which `state.variables.mixing` (W) then
+    clusters.
+
+    Departures: it starts from a robust low-rank fit. W has n x n entries, so very wide matrices are
+    refused.
+
+    Args:
+        sparse_weight: Lambda, for a matrix whose entries have a root mean square of 1; by default
+            `1 / sqrt(m)`.
+        growth: The factor on the penalty per iteration.
+
+    >>> out = RoSuRe()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
+    >>> int((out.sparse.abs() > 1).sum())
+    40
+    """
+
+    learnable = ("penalty", "sparse_weight", "dual_step")
+    takes_mask = True
+    continuation = ("penalty",)
+
+    sparse_weight: float | None = None
+    growth: float = 1.1
+    tolerance: float = 1e-4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("sparse_weight", "growth")
+
+    def start(self, problem: Problem) -> State:
+        if problem.columns > max(4096, 16 * problem.rows):
+            raise ValueError(
+                f"rosure relates every pair of columns, and {problem.columns} are too many:"
+                " pass fewer, or use rosl"
+            )
+        fit = robust_fit(problem, rounds=3)
+        zero, basis = torch.zeros_like(problem.matrix), ops.orthonormalize(fit.right)
+        mixing = (basis @ basis.mT) * (1 - ops.identity(problem.columns, basis))
+        low_rank = fit.product()
+        spread = worst_deviation(problem.observed(problem.matrix - low_rank)).clamp_min(1e-3)
+        return State(low_rank, mixing, zero, zero, self._weight(problem) / spread)
+
+    def _weight(self, problem: Problem) -> float:
+        return self.sparse_weight or problem.rows**-0.5
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        low_rank, penalty = state.low_rank, state.penalty * layer.gain("penalty")
+        eye = ops.identity(problem.columns, low_rank)
+        shift = state.dual / penalty
+
+        reach = 1 / (1.1 * ops.spectral_norm(low_rank, 2) ** 2 + 1e-6)
+        descent = low_rank.mT @ (ops.product(low_rank, eye - state.mixing) + shift)
+        mixing = ops.soft_threshold(state.mixing + reach * descent, reach / penalty) * (1 - eye)
+
+        complement = eye - mixing
+        reach = 1 / (1.1 * ops.spectral_norm(complement) ** 2).clamp_min(1)
+        descent = ops.product(ops.product(low_rank, complement) + shift, complement.mT)
+        threshold = self._weight(problem) * layer.gain("sparse_weight") * reach / penalty
+        sparse = (problem.matrix - low_rank).addcmul(descent, reach)
+        low_rank = problem.matrix - ops.soft_threshold(sparse, problem.observed(threshold))
+
+        gap = ops.product(low_rank, complement)
+        dual = state.dual.addcmul(gap, penalty * layer.gain("dual_step"))
+        return State(low_rank, mixing, gap, dual, (penalty * self.growth).clamp_max(1e8))
+
+    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
+        return problem.relative(after.gap)
+
+    def parts(self, problem: Problem, state: State) -> tuple[Tensor, Tensor]:
+        return state.low_rank, problem.matrix - state.low_rank
