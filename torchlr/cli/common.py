@@ -50,15 +50,3 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
         folder = next(parent for parent in target.parents if parent.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise ValueError(f"cannot write {output}: {folder} is not a writable folder")
-
-
-def check_memory(needed: float, advice: str) -> None:
-    """Refuse a job that needs more bytes than the machine has, and say what to lower."""
-    if not hasattr(os, "sysconf"):  # Windows
-        return
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > installed:
-        raise MemoryError(
-            f"this needs about {needed / 1e9:.1f} GB of memory and the machine has "
-            f"{installed / 1e9:.1f} GB; {advice}"
-        )

@@ -6,13 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchlr.cli.common import (
-    add_model_argument,
-    check_memory,
-    check_outputs,
-    load_model,
-    positive_integer,
-)
+from torchlr.cli.common import add_model_argument, check_outputs, load_model, positive_integer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -111,10 +105,12 @@ def _choose_views(
 
 
 def _read_views(frames: "Frames", indices: list[int]) -> "Tensor":
+    from torchlr.core.limits import require_memory
+
     for position, view in enumerate(frames.select(indices)):
         if position == 0:
             needed = BYTES_PER_PIXEL * len(indices) * view[0].numel()
-            check_memory(needed, "lower --max-side or --views")
+            require_memory(needed, "lower --max-side or --views")
             views = view.new_empty(len(indices), *view.shape)
         views[position] = view
     return views

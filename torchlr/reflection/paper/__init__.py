@@ -1,5 +1,3 @@
 """CLORD as published."""
 
 from torchlr.reflection.paper.clord import PaperCLORD
-
-__all__ = ["PaperCLORD"]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from tqdm import trange
 
+from torchlr.core.limits import require_memory
 from torchlr.ops.flow import size_of
 from torchlr.ops.warp import FlowWarp, Warp
 from torchlr.reflection.edge_weights import edge_weights
@@ -16,6 +17,8 @@ from torchlr.reflection.paper.matching import update_warp
 from torchlr.reflection.paper.rank_one import LayerProblem, LayerState, RankOneALM
 from torchlr.reflection.result import Separation
 
+BYTES_PER_PIXEL = 300
+"""Peak memory per pixel of each view, without gradients."""
 MIN_PARALLAX = 0.5
 """The mean distance in pixels, in some view, from which two motions count as different."""
 
@@ -89,6 +92,8 @@ class PaperCLORD(RankOneALM):
             progress: show a bar.
         """
         given = check_views(views, reference, warps)
+        needed = BYTES_PER_PIXEL * given.views[:, :, 0].numel()
+        require_memory(needed, "use smaller or fewer views", given.views.device)
         burst, background, reflection = _initialise(given)
         aligned, iterates = background.matched, []
         for number in trange(self.rounds, desc="CLORD", leave=False, disable=not progress):
@@ -103,21 +108,22 @@ class PaperCLORD(RankOneALM):
         return result if given.batched else result[0]
 
     def _optimise(self, burst: Burst, own: Estimate, other: Estimate, stage: int) -> Estimate:
-        """Equation 17, then Algorithm 2."""
+        """Equation 17, then Algorithm 2, on each colour channel."""
         views = _align(burst.views, own.warp, burst.reference)
         foreign = _align(other.warp.to_views(other.matrix), own.warp, burst.reference)
+        channels = []
+        for channel in zip(views.split(1, 2), foreign.split(1, 2), strict=True):
+            problem = self._layer_problem(*channel)
+            channels.append(self.run(problem, LayerState.zeros(problem), stage=stage).state.layer)
+        return own._replace(matrix=torch.stack(channels, 2))
+
+    def _layer_problem(self, views: Tensor, foreign: Tensor) -> LayerProblem:
         weights = edge_weights(
             views, foreign, self.edge_threshold, self.edge_dominance, self.edge_softness
         )
-        across, down = weights.unbind(-3)
-        weights = torch.stack(
-            [pad(across[..., :-1], (0, 1)), pad(down[..., :-1, :], (0, 0, 0, 1))], -3
-        )
-        problem = LayerProblem(
-            *(x.transpose(1, 2).flatten(0, 1) for x in (views - foreign, weights))
-        )
-        channels = self.run(problem, LayerState.zeros(problem), stage=stage).state.layer
-        return own._replace(matrix=channels.unflatten(0, (len(views), -1)).transpose(1, 2))
+        across, down = weights[:, :, 0].unbind(2)
+        within_frame = pad(across[..., :-1], (0, 1)), pad(down[..., :-1, :], (0, 0, 0, 1))
+        return LayerProblem((views - foreign)[:, :, 0], torch.stack(within_frame, 2))
 
 
 def _initialise(burst: Burst) -> tuple[Burst, Estimate, Estimate]:
