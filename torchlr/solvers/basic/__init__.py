@@ -2,3 +2,4 @@
 
 from torchlr.solvers.basic.median import Median
 from torchlr.solvers.basic.pca import PCA
+from torchlr.solvers.basic.rsl import RSL

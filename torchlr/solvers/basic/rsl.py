@@ -1,0 +1,70 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr.core import Layer, Problem, register
+from torchlr.ops.regression import weighted_regression
+from torchlr.solvers.estimates import Factors, line_deviations
+from torchlr.solvers.reweighted import Refiner, deviation
+
+
+class State(NamedTuple):
+    """The first column of `left` is the mean, and that of `right` is all ones."""
+
+    left: Tensor
+    right: Tensor
+    widening: Tensor
+
+
+@register("rsl", family="Basic")
+class RSL(Refiner):
+    """Robust subspace learning: a mean and a basis under the Geman-McClure loss.
+
+    Objective: `sum e^2 / (e^2 + sigma_p^2)` with `e = A - mu 1^T - B C`, and a scale sigma_p for
+    each row.
+
+    Reference: De la Torre, Black, "A framework for robust subspace learning", IJCV 2003, by its
+    iteratively reweighted least squares.
+
+    Choose it: when rows differ in how noisy they are, as water and road do in one video.
+
+    Departures: it starts from a robust fit instead of the SVD. Each row's scale comes from that row
+    alone, not from a patch, and is estimated anew as the fit improves.
+
+    Args:
+        rank: The columns of B, beside the mean; by default the estimated rank of the matrix.
+        width: sigma_p in robust deviations of its row, or of the whole misfit if that is larger.
+        cooling: Scales start four times too wide, and this factor shrinks them per iteration.
+    """
+
+    learnable = ("width",)
+    continuation = ("widening",)
+
+    width: float = 2.3 * 3**0.5
+    cooling: float = 0.7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("width", "cooling")
+
+    def start(self, problem: Problem) -> State:
+        left, right = problem.setup.factors
+        centre = right.mean(-2, keepdim=True)
+        right = torch.cat([torch.ones_like(right[..., :1]), right - centre], -1)
+        return State(torch.cat([left @ centre.mT, left], -1), right, problem.constant(4))
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        misfit = self.factors(state).misfit(problem)
+        scale = line_deviations(misfit)[0].maximum(deviation(problem, misfit))
+        inverse_scale = 1 / (scale * state.widening * self.width * layer.gain("width"))
+        weights = problem.observed((inverse_scale / (1 + (misfit * inverse_scale) ** 2)) ** 2)
+        # Fitted to the misfit, a direction that the data leave open stays where it is.
+        left = state.left + weighted_regression(misfit, weights, state.right)
+        misfit = Factors(left, state.right).misfit(problem)
+        change = weighted_regression(misfit.mT, weights.mT, left[..., 1:])
+        right = state.right + torch.nn.functional.pad(change, (1, 0))
+        return State(left, right, (state.widening * self.cooling).clamp_min(1))
+
+    def factors(self, state: State) -> Factors:
+        return Factors(state.left, state.right)

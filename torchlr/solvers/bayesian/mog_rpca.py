@@ -1,0 +1,71 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr.core import Layer, Problem, register
+from torchlr.ops.linalg import MATRIX
+from torchlr.solvers.bayesian.variational import Posterior, Variational
+from torchlr.solvers.mixture import Mixture, component_variances, mix
+
+
+class State(NamedTuple):
+    posterior: Posterior
+    noise: Mixture
+    centres: Tensor
+
+
+@register("mog-rpca", family="Bayesian")
+class MoGRPCA(Variational):
+    """Robust PCA with noise from a mixture of Gaussians, by variational Bayes.
+
+    Objective: the mean-field posterior of `A = U V^T + E`, with a learned variance for each column
+    pair of U and V, and `E ~ sum_k pi_k N(mu_k, 1 / tau_k)` under Dirichlet and normal-gamma priors.
+
+    Reference: Zhao, Meng, Xu, Zuo, Zhang, "Robust principal component analysis with complex noise",
+    ICML 2014.
+
+    Choose it: when the noise is a mix of unknown kinds, and the rank is only bounded.
+
+    Departures: it starts from a robust fit, and components of like variance are not merged. The
+    sparse part is what belongs to components over three times as wide as the commonest.
+
+    Args:
+        rank: An upper bound on the rank; by default estimated.
+        components: The number of Gaussians.
+    """
+
+    learnable = ("relevance", "variance")
+    prunes = True
+
+    components: int = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("components")
+
+    def start(self, problem: Problem) -> State:
+        factors = problem.setup.factors
+        noise = Mixture.covering(problem, factors.misfit(problem), self.components)
+        return State(Posterior.certain(factors), noise, torch.zeros_like(noise.variance))
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        offsets = self.factors(state).misfit(problem)[:, None] - state.centres
+        squares = state.posterior.variances()[:, None].addcmul(offsets, offsets)
+        responsibilities = state.noise.responsibilities(problem, squares)
+        counts, variance = component_variances(responsibilities, squares)
+        shift = (responsibilities * offsets).sum(MATRIX, keepdim=True) / (counts + 1)
+        centres, variance = state.centres + shift, (variance - shift**2) * layer.gain("variance")
+        # E[log pi], and what E[log tau] / 2 and the centre's uncertainty add to it.
+        shape = (counts + 1) / 2
+        log_share = (counts + 1).digamma() + (shape.digamma() - shape.log() - 0.5 / shape) / 2
+        noise = Mixture(log_share, variance)
+
+        weights = noise.precisions(responsibilities)
+        target = weights * problem.matrix - mix(responsibilities, centres / variance)
+        prior = state.posterior.relevance() * layer.gain("relevance")
+        posterior = state.posterior.updated(target, weights, prior, problem.setup.active)
+        return State(posterior, noise, centres)
+
+    def outliers(self, problem: Problem, state: State, misfit: Tensor) -> Tensor:
+        return state.noise.outliers(problem, misfit)

@@ -1,0 +1,86 @@
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchlr.core import Layer, Problem, register
+from torchlr.solvers.bayesian.variational import Posterior, Variational, noise_weights
+from torchlr.solvers.reweighted import LEAST_DEVIATION, observed_mean
+
+
+class State(NamedTuple):
+    posterior: Posterior
+    sparse: Tensor
+    sparse_variance: Tensor
+    noise_variance: Tensor
+
+
+class SparsePosterior(NamedTuple):
+    """The mean of S, its next prior variances, and the share of the data that it explains."""
+
+    mean: Tensor
+    prior_variance: Tensor
+    freedom: Tensor
+
+
+def infer_sparse(problem: Problem, misfit: Tensor, prior: Tensor, noise: Tensor) -> SparsePosterior:
+    """Sparse Bayesian learning of each entry of `misfit`, with MacKay's update of its `prior`."""
+    prior = prior + 1e-4 * noise  # from zero, an entry could never come back
+    shrinkage = problem.observed(prior / (prior + noise))
+    mean = shrinkage * misfit
+    return SparsePosterior(mean, mean * misfit, observed_mean(problem, shrinkage))
+
+
+def first_noise(problem: Problem, misfit: Tensor) -> Tensor:
+    """A generous noise variance, since inference lowers it readily and raises it hardly at all."""
+    ceiling = (0.2 * problem.setup.size) ** 2
+    return observed_mean(problem, misfit**2).minimum(ceiling) + LEAST_DEVIATION**2
+
+
+def infer_noise(problem: Problem, posterior: Posterior, rest: Tensor, spread: Tensor) -> Tensor:
+    """The noise variance, from what L and S leave, L's uncertainty, and that of S in `spread`."""
+    squares = problem.observed(posterior.variances().addcmul(rest, rest))
+    return observed_mean(problem, squares) + spread + LEAST_DEVIATION**2
+
+
+@register("vbrpca", family="Bayesian")
+class VBRPCA(Variational):
+    """Variational Bayesian robust PCA, with automatic relevance determination of L and S.
+
+    Objective: the mean-field posterior of `A = U V^T + S + E`, in which each column pair of U and
+    V, each entry of S, and the Gaussian noise E have a variance that is learned.
+
+    Reference: Babacan, Luessi, Molina, Katsaggelos, "Sparse Bayesian methods for low-rank matrix
+    estimation", IEEE TSP 2012, with MacKay's update for S.
+
+    Choose it: when you have only an upper bound on the rank, and want no weight to tune.
+
+    Departures: it starts from a robust fit of the estimated rank instead of the full SVD. Needless
+    columns shrink to zero and are kept.
+
+    Args:
+        rank: An upper bound on the rank; by default estimated.
+    """
+
+    learnable = ("relevance", "noise")
+    prunes = True
+
+    def start(self, problem: Problem) -> State:
+        factors = problem.setup.factors
+        misfit = factors.misfit(problem)
+        noise = first_noise(problem, misfit)
+        sparse = infer_sparse(problem, misfit, misfit**2 + noise, noise)
+        return State(Posterior.certain(factors, problem.mask is None), *sparse[:2], noise)
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        noise = state.noise_variance * layer.gain("noise")
+        weights = noise_weights(problem, noise)
+        prior = state.posterior.relevance() * layer.gain("relevance")
+        target = (problem.matrix - state.sparse) * weights
+        posterior = state.posterior.updated(target, weights, prior, problem.setup.active)
+        misfit = posterior.means().misfit(problem)
+        sparse = infer_sparse(problem, misfit, state.sparse_variance, noise)
+        noise = infer_noise(problem, posterior, misfit - sparse.mean, noise * sparse.freedom)
+        return State(posterior, sparse.mean, sparse.prior_variance, noise)
+
+    def outliers(self, problem: Problem, state: State, misfit: Tensor) -> Tensor:
+        return state.sparse

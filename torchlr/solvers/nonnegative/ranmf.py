@@ -1,0 +1,82 @@
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Layer, Problem, register
+from torchlr.ops.penalties import log_threshold
+from torchlr.solvers.estimates import Factors
+from torchlr.solvers.nonnegative.cone import NonNegative, coordinate_sweep, nonnegative_factors
+from torchlr.solvers.reweighted import deviation
+
+
+class State(NamedTuple):
+    factors: Factors
+    sparse: Tensor
+
+
+@register("ranmf", family="Non-negative")
+class RANMF(NonNegative):
+    """Robust asymmetric non-negative factorisation, with dense coefficients and a soft rank.
+
+    Objective: `|A - W Lambda H - S|_F^2 / 2 + lambda sum log(1 + |S| / delta) + tau tr(Lambda)`,
+    where W has non-negative columns of l2 norm 1, and H has entries between 0 and 1.
+
+    Reference: Woo, Park, "Robust asymmetric nonnegative matrix factorization", 2014.
+
+    Choose it: for a non-negative background under grouped outliers, when `rank` may be too high.
+
+    Departures: the iteration is a block coordinate descent derived for this objective, from a
+    robust fit, with weights that follow the misfit's robust deviation. The paper's total-variation
+    mask is left to the foreground detector.
+
+    Args:
+        rank: An upper bound on the rank; by default estimated.
+        threshold: The slope of the outlier penalty at zero, in robust deviations.
+        rank_weight: Tau, in multiples of what noise alone would give a component.
+    """
+
+    learnable = ("threshold", "rank_weight")
+    prunes = True
+
+    threshold: float = 2.5
+    rank_weight: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("threshold", "rank_weight")
+
+    def start(self, problem: Problem) -> State:
+        left, right = nonnegative_factors(problem.setup.factors)
+        peak = right.amax(-2, keepdim=True)
+        return State(Factors(left * peak, ops.divide(right, peak)), 0 * problem.matrix)
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        left, right = state.factors
+        misfit = state.factors.misfit(problem)
+        noise = deviation(problem, misfit)
+        threshold = noise * self.threshold * layer.gain("threshold")
+        sparse = log_threshold(misfit, threshold, 2 * threshold)
+        rest = misfit - sparse
+
+        tau = noise * self.rank_weight * layer.gain("rank_weight")
+        tau = tau[..., 0] * (problem.rows**0.5 + problem.columns**0.5) * problem.columns**0.5
+
+        def shrink(column: Tensor, step: Tensor) -> Tensor:
+            return ops.group_threshold(column.relu(), tau * step, -1)
+
+        normal = ops.gram(right)
+        fitted, target = left, rest @ right + left @ normal
+        for _ in range(3):
+            fitted = coordinate_sweep(fitted, target, normal[:, None], shrink)
+        target = (fitted.mT @ rest).mT + right @ (left.mT @ fitted)
+        normal = ops.gram(fitted)[:, None]
+        for _ in range(3):
+            right = coordinate_sweep(right, target, normal, lambda column, _: column.clamp(0, 1))
+        return State(Factors(fitted, right), sparse)
+
+    def factors(self, state: State) -> Factors:
+        return state.factors
+
+    def outliers(self, problem: Problem, state: State, misfit: Tensor) -> Tensor:
+        return state.sparse

@@ -1,0 +1,118 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Decomposition, Layer, Problem, register
+from torchlr.ops.regression import outer_products, weighted_sums
+from torchlr.solvers.estimates import Factors
+from torchlr.solvers.nonnegative.cone import NonNegative, coordinate_sweep
+from torchlr.solvers.reweighted import Start, laplace_weights
+
+
+class State(NamedTuple):
+    """`anchors` (batch, 1, r) holds row numbers, and -1 for those still to be found."""
+
+    factors: Factors
+    anchors: Tensor
+
+
+@register("xray", family="Non-negative")
+class XRay(NonNegative):
+    """Near-separable non-negative factorisation, which finds anchor rows one at a time.
+
+    Objective: `|A - H A_B|_1`, or `|A - H A_B|_F^2` if not `robust`, over non-negative H and a set
+    B of rows of A. For video the anchors are pixels; transpose the matrix for anchor columns.
+
+    Reference: Kumar, Sindhwani, Kambadur, "Fast conical hull algorithms for near-separable
+    non-negative matrix factorization", ICML 2013; Kumar, Sindhwani, "Near-separable non-negative
+    matrix factorization with l1 and Bregman loss functions", SDM 2015.
+
+    Choose it: when some rows are pure and the rest are mixtures of them, as in unmixing spectra.
+
+    Departures: projection on the cone is by reweighted coordinate descent instead of ADMM. If
+    `robust`, anchors come from rows whose outliers are clipped around a robust fit. Once all are
+    found, further iterations refit both factors. Gradients pass through the anchors' values, not
+    their choice. Each iteration finds one anchor, so unroll at least `rank` layers.
+
+    Args:
+        rank: The number of anchors; by default the estimated rank.
+        robust: Use the l1 loss.
+        refit: Let the right factor move away from the anchor rows.
+    """
+
+    learnable = ("step",)
+    takes_mask = False
+
+    robust: bool = True
+    refit: bool = True
+
+    def prepare(self, problem: Problem) -> Start:
+        start, candidates = super().prepare(problem), problem.matrix
+        if self.robust:
+            outliers = ops.soft_threshold(start.factors.misfit(problem), start.noise)
+            candidates = (candidates - outliers).relu()
+        return start._replace(extra=candidates)
+
+    def start(self, problem: Problem) -> State:
+        empty = Factors(*map(torch.zeros_like, problem.setup.factors))
+        return State(empty, torch.full_like(problem.setup.active, -1, dtype=torch.long))
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        matrix, (left, right) = problem.matrix, state.factors
+        missing = (state.anchors < 0) * problem.setup.active
+        slot = missing * (missing.cumsum(-1) == 1)
+        anchor = self._next_anchor(problem, state)
+        if self.refit:
+            weights = self._weights(problem, state.factors.misfit(problem))
+            fitted = _project(matrix.mT, weights.mT, right, left, layer)
+            right = torch.lerp(fitted, right, slot.sum(-1, keepdim=True))
+        right = right + _rows(problem.setup.extra, anchor).mT * slot
+        for _ in range(2 if self.robust else 1):
+            weights = self._weights(problem, Factors(left, right).misfit(problem))
+            left = _project(matrix, weights, left, right, layer)
+        return State(Factors(left, right), torch.where(slot > 0, anchor, state.anchors))
+
+    def factors(self, state: State) -> Factors:
+        return state.factors
+
+    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
+        searching = (before.anchors != after.anchors).any(-1, keepdim=True)
+        return super().residual(problem, before, after) + searching
+
+    @staticmethod
+    def anchors(result: Decomposition) -> Tensor:
+        """The anchor rows (..., rank) of one of this solver's results, padded with -1."""
+        return result.state.variables.anchors.reshape(*result.iterations.shape, -1)
+
+    def _weights(self, problem: Problem, misfit: Tensor) -> Tensor:
+        return (
+            laplace_weights(problem, misfit, 0.5) if self.robust else torch.ones_like(misfit[:, :1])
+        )
+
+    def _next_anchor(self, problem: Problem, state: State) -> Tensor:
+        """The row that reaches farthest in the direction in which the worst row leaves the cone."""
+        matrix = problem.setup.extra.detach()
+        misfit = matrix - state.factors.product().detach()
+        slope = misfit * self._weights(problem, misfit)
+        worst = (slope * misfit).sum(-1, keepdim=True).argmax(-2, keepdim=True)
+        direction = _rows(slope, worst)
+        positive = 1 + 0.1 * ops.random.uniform((problem.columns, 1), matrix, problem.seed)
+        reach = ops.divide(matrix @ direction.mT, matrix @ positive)
+        taken = torch.arange(problem.rows, device=matrix.device)[:, None] == state.anchors
+        return reach.masked_fill(taken.any(-1, keepdim=True), -torch.inf).argmax(-2, keepdim=True)
+
+
+def _rows(matrix: Tensor, numbers: Tensor) -> Tensor:
+    return matrix.gather(-2, numbers.expand(-1, -1, matrix.shape[-1]))
+
+
+def _project(matrix: Tensor, weights: Tensor, rows: Tensor, other: Tensor, layer: Layer) -> Tensor:
+    """Towards the non-negative weighted least-squares coefficients of the rows of `matrix`."""
+    normal = weighted_sums(weights.expand(-1, -1, matrix.shape[-1]), outer_products(other))
+    target = (other.mT @ (weights * matrix).mT).mT
+    fitted = rows
+    for _ in range(8):
+        fitted = coordinate_sweep(fitted, target, normal)
+    return (rows + layer.gain("step") * (fitted - rows)).relu()

@@ -1,0 +1,63 @@
+from torch import Tensor
+
+from torchlr.core import Layer, Problem, register
+from torchlr.solvers.estimates import Factors
+from torchlr.solvers.reweighted import Refiner, deviation, neighbourhood_mean, weighted_sweep
+
+
+@register("irls", family="Other outlier models")
+class IRLS(Refiner):
+    """Iteratively reweighted least squares with a mixed norm and spatially coherent weights.
+
+    Objective: `mu |U V^T|_* + |(A - U V^T) * W|_{alpha, beta}`, the l-beta norm of the rows'
+    l-alpha norms, where `W = exp(-gamma Phi(A - U V^T))` fades where the error is locally large.
+
+    Reference: Guyon, Bouwmans, Zahzah, "Foreground detection via robust low rank matrix
+    factorization including spatial constraint with iterative reweighted regression", ICPR 2012.
+
+    Choose it: for video in which objects are solid shapes that partly resemble the background.
+
+    Departures: the iteration is derived for this objective, from a robust fit, with the nuclear
+    norm as a ridge on the factors. Phi is the size of the error, averaged over 3 x 3 pixels if
+    there is a `frame_shape`, in place of its total variation.
+
+    Args:
+        rank: The columns of U and V; by default estimated.
+        alpha, beta: The exponents within and across rows, at most 2.
+        decay: Gamma, per robust deviation of the error.
+        ridge: Mu, relative to the weight of a typical entry times the deviation.
+    """
+
+    learnable = ("decay", "ridge")
+    stationary = True
+
+    alpha: float = 2.0
+    beta: float = 1.0
+    decay: float = 0.25
+    ridge: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("alpha", "beta", "decay", "ridge")
+        if max(self.alpha, self.beta) > 2:
+            raise ValueError(f"alpha and beta must be at most 2, not {self.alpha} and {self.beta}")
+
+    def step(self, problem: Problem, state: Factors, layer: Layer) -> Factors:
+        misfit = state.misfit(problem)
+        noise = deviation(problem, misfit)
+        error = misfit.abs() / noise
+        fade = self._fade(problem, error, self.decay * layer.gain("decay"))
+        sizes = (error * fade).clamp_min(0.1)
+        row_norms = (sizes**self.alpha).mean(-1, keepdim=True) ** (1 / self.alpha)
+        weights = fade * fade * row_norms ** (self.beta - self.alpha)
+        if self.alpha != 2:
+            weights = weights * sizes ** (self.alpha - 2)
+        ridge = noise * self.ridge * layer.gain("ridge")
+        return weighted_sweep(problem, state, problem.observed(weights), ridge)
+
+    def _fade(self, problem: Problem, error: Tensor, decay: Tensor | float) -> Tensor:
+        if problem.frame_shape is not None:
+            error = error.maximum(neighbourhood_mean(error, problem.frame_shape))
+        # Relative to the row's best entry, so that a row which fits badly throughout can recover.
+        error = error - problem.filled(error, error.amax(-1, keepdim=True)).amin(-1, keepdim=True)
+        return (error * -decay).clamp(-20, 0).exp()

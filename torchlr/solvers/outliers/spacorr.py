@@ -1,0 +1,85 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Layer, Problem, Solver, register
+from torchlr.solvers.alm import pcp_weight
+from torchlr.solvers.estimates import noise_level
+
+
+class State(NamedTuple):
+    low_rank: Tensor
+    previous: Tensor
+    sparse: Tensor
+    smoothing: Tensor
+    spectrum: ops.Spectrum
+
+
+class Setup(NamedTuple):
+    weight: Tensor
+    smoothing: Tensor
+
+
+@register("spacorr", family="Other outlier models")
+class SpaCorr(Solver):
+    """Robust decomposition with sparse corruptions, with a bound on the clean entries.
+
+    Objective: `|L|_* + lambda |S|_1 + |A - L - S|_F^2 / (2 mu)` subject to `|A - S|_inf <= b`.
+
+    Reference: Hsu, Kakade, Zhang, "Robust matrix decomposition with sparse corruptions", IEEE
+    Transactions on Information Theory 2011, the regularised formulation.
+
+    Choose it: for noisy data whose clean entries have a known bound, as pixels do.
+
+    Departures: exact minimisation over S and L in turn is sped up by momentum on L, and by a mu
+    that halves from a large start.
+
+    Args:
+        bound: b, in the input's units; by default none.
+        sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
+        smoothing: Mu, in the input's units; by default the estimated noise level over lambda.
+    """
+
+    learnable = ("smoothing", "sparse_weight", "momentum")
+    takes_mask = stationary = True
+    continuation = ("smoothing",)
+
+    bound: float | None = None
+    sparse_weight: float | None = None
+    smoothing: float | None = None
+    tolerance: float = 1e-4
+    max_iterations: int = 200
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("bound", "sparse_weight", "smoothing")
+
+    def prepare(self, problem: Problem) -> Setup:
+        weight = pcp_weight(problem, self.sparse_weight)
+        if self.smoothing is not None:
+            return Setup(weight, self.smoothing / problem.scale)
+        return Setup(weight, noise_level(problem).clamp_min(1e-4) / pcp_weight(problem))
+
+    def start(self, problem: Problem) -> State:
+        zero = torch.zeros_like(problem.matrix)
+        smoothing = (0.25 * ops.spectral_norm(problem.matrix)).maximum(problem.setup.smoothing)
+        return State(zero, zero, zero, smoothing, ops.Spectrum.unknown(zero))
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        matrix, smoothing = problem.matrix, state.smoothing * layer.gain("smoothing")
+        ahead = torch.lerp(state.low_rank, state.previous, -0.5 * layer.gain("momentum"))
+        cut = smoothing * problem.setup.weight * layer.gain("sparse_weight")
+        clean = matrix.clamp(ahead - cut, ahead + cut)  # A minus the soft-thresholded misfit
+        if self.bound is not None:
+            clean = clean.clamp(-self.bound / problem.scale, self.bound / problem.scale)
+        low_rank, spectrum = ops.shrink_spectrum(
+            problem.filled(clean, ahead), ops.soft_shrinkage(smoothing), state.spectrum
+        )
+        smoothing = (0.7 * state.smoothing).maximum(problem.setup.smoothing)
+        return State(low_rank, state.low_rank, matrix - clean, smoothing, spectrum)
+
+    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
+        cooling = before.smoothing / problem.setup.smoothing - 1
+        return problem.relative(after.low_rank - before.low_rank) + cooling
