@@ -1,0 +1,5 @@
+"""Separating a reflection from the scene behind the glass, given several views."""
+
+from torchlr.reflection.clord import CLORD
+from torchlr.reflection.motion import Motion, ParallaxMotion
+from torchlr.reflection.result import Separation

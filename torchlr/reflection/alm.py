@@ -1,0 +1,155 @@
+"""One linearised ALM step on both layers at once.
+
+With the warps known, a rank-1 matrix is one image times a gain per view, so the unknowns are two
+images. Writing K x for an image's x and y differences and its scaled values, the problem is
+
+    min  sum_i huber(weight_i K (B + T_i R - F_i)) + |W_b D B| + |W_r D R|   with B, R >= 0.
+
+Each term has a multiplier. Eliminating the split variables (E, N and C in the paper) turns each
+soft threshold into a clamp of its multiplier, and one FFT solve then moves both layers.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchlr.reflection.level import Level, frequencies
+from torchlr.reflection.sampling import scatter
+
+Triple = tuple[Tensor, Tensor, Tensor]
+
+STIFFNESS = 0.8
+"""Below the outlier threshold, the data term is a square with weight s / (1 - s)."""
+FLOOR_PENALTY = 0.03
+"""The ALM penalty on B, R >= 0; a larger one would slow the lowest frequencies."""
+SUM_CURVATURE, DIFFERENCE_CURVATURE = 1.7, 1.3
+"""Per view, how strongly the data can depend on B + R and on B - R."""
+FAINT_EDGE, STRONG_EDGE = 0.005, 0.1
+DARK = 0.0
+OFFSET_STEP = 0.3
+
+
+class State(NamedTuple):
+    """The layers `(batch, 2, c, h, w)`, B first, and the multipliers of the data and the priors.
+
+    `offsets` is each view's brightness error, `(batch, n, c, 1, 1)`.
+    """
+
+    layers: Tensor
+    offsets: Tensor
+    data: Triple
+    priors: Triple
+
+
+class Settings(NamedTuple):
+    """One step's hyperparameters; `CLORD` describes them."""
+
+    outlier: Tensor | float
+    smoothness: Tensor | float
+    intensity: Tensor | float
+    penalty: Tensor | float
+    stride: Tensor | float
+
+
+def start(level: Level, layers: Tensor) -> State:
+    """A state with these layers and no multipliers yet."""
+    data, priors = (_measure(torch.zeros_like(x), 1.0) for x in (level.views, layers))
+    return State(layers, torch.zeros_like(level.views[..., :1, :1]), data, priors)
+
+
+def edge_costs(layers: Tensor) -> Tensor:
+    """W_b and W_r, `(batch, 2, 1, h, w)`: a smooth form of equation 17 with one value per pixel.
+
+    A gradient is cheap in the layer that has the stronger edge there, and dear in the other.
+    """
+    across = layers.diff(dim=-1).square().mean(2, keepdim=True)
+    down = layers.diff(dim=-2).square().mean(2, keepdim=True)
+    strength = (pad(across, (0, 1)) + pad(down, (0, 0, 0, 1)) + FAINT_EDGE**2).sqrt()
+    return (2 * strength.flip(1) / strength.sum(1, keepdim=True)) / (1 + strength / STRONG_EDGE)
+
+
+def advance(level: Level, state: State, costs: Tensor, settings: Settings) -> State:
+    """Update the multipliers, then the layers."""
+    outlier, smoothness, intensity, penalty, _ = settings
+    background, reflection = state.layers.unbind(1)
+    residual = level.reflected(reflection) - level.views + (background[:, None] + state.offsets)
+
+    limit = outlier * level.weight
+    limits = limit[..., 1:].minimum(limit[..., :-1]), limit[..., 1:, :].minimum(limit[..., :-1, :])
+    data = [
+        change.add_(multiplier, alpha=STIFFNESS).clamp(-bound, bound)
+        for change, multiplier, bound in zip(
+            _measure(residual * STIFFNESS, intensity), state.data, (*limits, limit), strict=True
+        )
+    ]
+    cost = costs * (smoothness / penalty)
+    across, down, values = (
+        change.add_(multiplier)
+        for change, multiplier in zip(_measure(state.layers, intensity), state.priors, strict=True)
+    )
+    priors = (
+        across.clamp(-cost[..., :-1], cost[..., :-1]),
+        down.clamp(-cost[..., :-1, :], cost[..., :-1, :]),
+        values.clamp_max(values.new_tensor([0, DARK]).view(2, 1, 1, 1)),
+    )
+
+    # The augmented Lagrangian's gradient holds the new multiplier twice, less the old one.
+    pull = _adjoint(
+        *(old.lerp(new, 2.0) for old, new in zip(state.data, data, strict=True)), intensity
+    )
+    across, down, values = (
+        old.lerp(new, 2.0) for old, new in zip(state.priors, priors, strict=True)
+    )
+    gradient = _adjoint(across * penalty, down * penalty, values, intensity * FLOOR_PENALTY)
+    gradient = gradient + torch.stack(
+        [pull.sum(1), pull[:, 0] + scatter(pull[:, 1:], level.grid).sum(1)], 1
+    )
+    drift = pull.mean((-2, -1), keepdim=True) / intensity**2
+    return State(
+        state.layers - _precondition(gradient, level, settings),
+        state.offsets - OFFSET_STEP * (drift - drift.mean(1, keepdim=True)),
+        (data[0], data[1], data[2]),
+        priors,
+    )
+
+
+def _measure(images: Tensor, intensity: Tensor | float) -> Triple:
+    return images.diff(dim=-1), images.diff(dim=-2), images * intensity
+
+
+def _adjoint(across: Tensor, down: Tensor, values: Tensor, intensity: Tensor | float) -> Tensor:
+    total = values * intensity
+    total[..., 1:].add_(across)
+    total[..., :-1].sub_(across)
+    total[..., 1:, :].add_(down)
+    total[..., :-1, :].sub_(down)
+    return total
+
+
+def _precondition(gradient: Tensor, level: Level, settings: Settings) -> Tensor:
+    """Equation 15 for two layers: divide by a bound on the curvature at each frequency.
+
+    Every view sees B + R. They see B - R only through parallax, so faintly at low frequencies,
+    where this takes the long steps that alternating between the layers cannot.
+    """
+    count = level.views.shape[1]
+    u, v = frequencies(gradient)
+    edges, values = 4 - 2 * u.cos() - 2 * v.cos(), settings.intensity**2
+    prior = settings.penalty * edges + FLOOR_PENALTY * values
+    seen = (
+        DIFFERENCE_CURVATURE
+        * count
+        * level.parallax
+        / (DIFFERENCE_CURVATURE * count + level.parallax)
+    )
+    first, second = gradient.unbind(1)
+    total, difference = (
+        torch.fft.irfft2(
+            torch.fft.rfft2(part) * (settings.stride / 2 / (views * (edges + values) + prior)),
+            part.shape[-2:],
+        )
+        for part, views in ((first + second, SUM_CURVATURE * count), (first - second, seen))
+    )
+    return torch.stack([total + difference, total - difference], 1)

@@ -1,0 +1,3 @@
+"""Finding the motions of both layers."""
+
+from torchlr.reflection.motion.estimator import Motion, ParallaxMotion

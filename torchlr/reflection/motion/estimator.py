@@ -1,0 +1,194 @@
+"""The default motion estimator."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr.core.component import Component
+from torchlr.ops.flow import resize_flow, size_of
+from torchlr.ops.warp import Warp
+from torchlr.reflection.filters import band_pass, blur, energy, fit_area, resize
+from torchlr.reflection.motion.fitting import find_parallax, fit_parallax, fit_plane, longest_to_one
+from torchlr.reflection.motion.matching import (
+    align,
+    equalize,
+    search_shifts,
+    search_similarity,
+    track,
+)
+from torchlr.reflection.motion.peeling import Peeler, log_level, peel_both, remainder
+from torchlr.reflection.motion.sweep import Surface
+from torchlr.reflection.sampling import gather, to_grid, two_way
+
+MIN_SIDE = 96
+MIN_CORRELATION = 0.3
+"""A view whose features correlate less with the reference's after alignment is left out."""
+
+
+class Motion(NamedTuple):
+    """What a motion estimator returns: two warps `(batch, n)` and flags as in `Separation`."""
+
+    background: Warp
+    reflection: Warp
+    separated: Tensor
+    aligned: Tensor
+
+
+class ParallaxMotion(Component):
+    """Both layers' motions, each as a plane plus parallax: one disparity map, one offset per view.
+
+    It aligns the layer that covers more of the picture, takes it out of the views, and looks for
+    the second layer in what is left, using all pairs of views at once. Its choices are discrete, so
+    the warps carry no gradient.
+
+    Args:
+        pixels: The area of the reduced views on which it works.
+
+    >>> from torchlr.data import reflection_scene
+    >>> motion = ParallaxMotion()(reflection_scene(0, (96, 128)).views[None], reference=2)
+    >>> motion.background.shape, motion.separated
+    (torch.Size([1, 5]), tensor([True]))
+    """
+
+    pixels: int = 56_000
+
+    def __post_init__(self) -> None:
+        self.require_positive("pixels")
+
+    @torch.no_grad()
+    def forward(self, views: Tensor, reference: int) -> Motion:
+        """The motions in `views`, `(batch, n, c, h, w)`, from the view `reference` to each."""
+        height, width = fit_area(size_of(views), self.pixels)
+        small = resize(views, (max(height, MIN_SIDE), max(width, MIN_SIDE))).float()
+        with torch.autocast(views.device.type, enabled=False):
+            items = [_estimate(item.roll(-reference, 0)) for item in small]
+        first, second, separated, aligned = (torch.stack(part) for part in zip(*items, strict=True))
+        background, reflection = (two_way(f.roll(reference, 1)).to(views) for f in (first, second))
+        return Motion(background, reflection, separated, aligned.roll(reference, 1))
+
+
+def _estimate(views: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Both flows from view 0, whether they differ, and which views they cover."""
+    band = band_pass(views)
+    features = equalize(band)
+    rough, aligned = _align_roughly(views)
+    flows = torch.zeros_like(rough).repeat(2, 1, 1, 1, 1)
+    separated = aligned.new_zeros(())
+    if aligned.sum() > 1:
+        band = band[aligned]
+        first, scores = _first_layer(features[aligned], rough[aligned], views[0])
+        first, second = _second_layer(band, first, scores, views[0])
+        flows[:, aligned], separated = _judge(band, first, second)
+    flows[:, 0] = 0
+    return flows[0], flows[1], separated, aligned
+
+
+def _align_roughly(views: Tensor) -> tuple[Tensor, Tensor]:
+    """A homography per view, found at half size, and whether it aligns the view."""
+    size = size_of(views)
+    half = size[0] // 2, size[1] // 2
+    features = equalize(band_pass(resize(views, half)))
+    flow = search_similarity(features)
+    for radius in (16, 8):
+        tracks = track(features, flow, 16, radius)
+        flow = fit_plane(tracks, half)
+    tracks = track(features, flow, 16, 2)
+    aligned = tracks.scores.quantile(0.8, dim=1) >= MIN_CORRELATION * tracks.scores[0].quantile(0.8)
+    return resize_flow(flow, size), aligned
+
+
+def _first_layer(features: Tensor, rough: Tensor, guide: Tensor) -> tuple[Surface, Tensor]:
+    """The strongest surface at each pixel, which may stray onto the other layer, and its sweep."""
+    tracks = track(features, rough, 16, 24)
+    plane = fit_plane(tracks, size_of(rough))
+    base, direction, disparities = fit_parallax(tracks, plane, find_parallax(tracks, plane))
+    low, high = disparities.quantile(disparities.new_tensor([0.01, 0.99])).tolist()
+    surface = Surface.flat(base, direction, min(low, 0) - 3, max(high, 0) + 3)
+    scores = surface.sweep(features)
+    return _settle_first(surface, scores, guide), scores
+
+
+def _second_layer(
+    band: Tensor, strongest: Surface, scores: Tensor, guide: Tensor
+) -> tuple[Surface, Surface]:
+    """Try each guess of the second layer, keep the pair that explains most, and polish it."""
+
+    def explain(second: Surface, barred: Tensor) -> tuple[float, Surface, Surface, Tensor, Tensor]:
+        first = _settle_first(strongest, scores - barred[:, None, None], guide)
+        one, other = peel_both(band, _peeler(first), _peeler(second))
+        return float(log_level(band - one - other).mean()), first, second, barred, other
+
+    trials = [
+        explain(second, _outwards(strongest.claimed_by(second), strongest.labels))
+        for second in _guess_second(band, strongest)
+    ]
+    cost, first, second, barred, other = min(trials, key=lambda trial: trial[0])
+    claimed = strongest.claimed_by(second)
+    if (barred - claimed).max() > 0.5:  # the second layer may lie between two parts of the first
+        between = explain(second, claimed)
+        if between[0] < cost - 0.08:
+            _, first, second, barred, other = between
+
+    features = equalize(band - other, 0.05 * energy(other))
+    first = first.refit(features, 16)
+    first = _settle_first(first, first.sweep(features) - barred[:, None, None], guide)
+    features = _faint_features(band, _peeler(first), other)
+    return first, _settle_second(second.refit(features, 24), features, first)
+
+
+def _guess_second(band: Tensor, first: Surface) -> list[Surface]:
+    """Candidates from what `first` leaves, and from what its plane leaves, in case it strayed."""
+    line = longest_to_one(first.direction.mean((2, 3)))
+    tried: list[Tensor] = []
+    guesses = []
+    for flow in (first.flow(), first.base):
+        features = _faint_features(band, Peeler(two_way(flow)))
+        for shifts in search_shifts(align(features, first.base), line):
+            reach = max(float(shifts.norm(dim=1).max()), 1.0)
+            if any((shifts - known).norm(dim=1).max() < 1.5 + 0.2 * reach for known in tried):
+                continue
+            tried.append(shifts)
+            shift = shifts[..., None, None].expand_as(flow)
+            base = shift + gather(first.base, to_grid(shift))
+            guess = Surface.flat(
+                base, (base - first.base) / reach, -0.7 * reach - 1, 0.6 * reach + 2
+            )
+            guesses.append(_settle_second(guess, features, first))
+    return guesses
+
+
+def _judge(band: Tensor, first: Surface, second: Surface) -> tuple[Tensor, Tensor]:
+    """Both flows, the layer with the stronger edges first, and whether the other is real."""
+    peelers = _peeler(first), _peeler(second)
+    one, other = peel_both(band, *peelers)
+    both = blur(second.confidence * (first.confidence / 0.3).clamp_max(1), 4.0)
+    flows = torch.stack([first.flow(), second.flow()])
+    return flows.flip(0) if other.norm() > one.norm() else flows, both.quantile(0.99) > 0.18
+
+
+def _settle_first(surface: Surface, scores: Tensor, guide: Tensor) -> Surface:
+    return surface.settle(scores, slope=0.15, jump=2.0, guide=guide)
+
+
+def _settle_second(surface: Surface, features: Tensor, first: Surface) -> Surface:
+    scores = surface.sweep(features) - 0.2 * surface.nearness(first)
+    return surface.settle(scores, slope=0.1, jump=1.2).refit(features, 24)
+
+
+def _faint_features(band: Tensor, peeler: Peeler, other: Tensor | float = 0.0) -> Tensor:
+    """The views without the first layer, trusted less on its edges, where its traces remain."""
+    layer = peeler(band - other)
+    rest = remainder(band, layer)
+    noise = energy(rest)[..., ::4, ::4].median()
+    return equalize(rest, 0.05 * energy(layer, 1.5) + noise) * peeler.covered
+
+
+def _outwards(claimed: Tensor, labels: Tensor) -> Tensor:
+    """Also bar the labels that lie beyond a claimed one, seen from zero."""
+    zero = int(labels.abs().argmin())
+    return torch.cat([claimed[:zero].flip(0).cummax(0)[0].flip(0), claimed[zero:].cummax(0)[0]])
+
+
+def _peeler(surface: Surface) -> Peeler:
+    return Peeler(two_way(surface.flow()))
