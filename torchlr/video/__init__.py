@@ -1,0 +1,4 @@
+"""Foreground detection in video, offline and live."""
+
+from torchlr.video.detector import ForegroundDetector
+from torchlr.video.result import Detection, FrameDetection

@@ -1,0 +1,116 @@
+"""A background model in the coordinates of one view, and the way to and from other views."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchlr.ops.flow import Size, size_of
+from torchlr.video import camera
+from torchlr.video.background import fit_background
+from torchlr.video.colour import to_rgb
+from torchlr.video.filters import enlarge, erode, shrink
+from torchlr.video.memory import Key
+from torchlr.video.rule import Evidence
+
+CANVAS = 1.25
+"""The model of a moving camera's scene is this many times as wide and high as a frame."""
+RIM = 3
+"""Pixels at a frame's border that do not move with the scene, such as a digitiser's black lines."""
+
+
+class Scene:
+    """The background model of some key frames, as seen from the pose `view`.
+
+    If `moving`, frames are warped onto a canvas around that view. Otherwise all have that pose.
+    The keys' small copies are reduced by `factor`.
+    """
+
+    def __init__(
+        self,
+        keys: list[Key],
+        view: Tensor,
+        moving: bool,
+        factor: int,
+        decompose: Callable[[Tensor], Tensor],
+        rank: int,
+        rounds: int,
+    ) -> None:
+        self.keys, self.view, self.moving, self.factor = keys, view, moving, factor
+        small = torch.stack([key.small for key in keys])
+        self.size = size_of(small)
+        self.canvas = self._canvas(self.size) if moving else self.size
+        self.levels = brightness(small).aminmax()
+        self.poses = torch.stack([key.pose for key in keys])
+        aligned, seen = self._to_canvas(small, self.poses)
+        self.model, self._empty = fit_background(aligned, seen, decompose, rank, rounds)
+        self.known = None if seen is None else (seen.sum(0) / min(3, len(keys))).clamp(max=1)
+
+    @staticmethod
+    def _canvas(size: Size) -> Size:
+        return round(size[0] * CANVAS), round(size[1] * CANVAS)
+
+    def covers(self, poses: Tensor) -> bool:
+        """Whether frames with these poses lie on the canvas."""
+        if not self.moving:
+            return bool((poses == self.view).all())
+        return bool(camera.displacement(poses @ self.view.inverse()).max() < CANVAS - 1)
+
+    def novelty(self, poses: Tensor) -> float:
+        """How far the strangest of these poses is from every key frame's, in half-frames."""
+        between = (poses[:, None] @ self.poses.inverse()).flatten(0, 1)
+        return float(camera.displacement(between).view(len(poses), -1).amin(1).max())
+
+    def _from_canvas(self, poses: Tensor) -> Tensor:
+        return poses @ self.view.inverse() * poses.new_tensor([CANVAS, CANVAS, 1])
+
+    def _to_canvas(self, images: Tensor, poses: Tensor) -> tuple[Tensor, Tensor | None]:
+        if not self.moving:
+            return images, None
+        aligned, seen = camera.warp(images, self._from_canvas(poses), self.canvas, "bicubic")
+        return aligned, erode(seen, min(RIM, min(self.size) // 16))
+
+    def to_frames(self, images: Tensor, poses: Tensor, size: Size | None = None) -> Tensor:
+        """Images (t, c, H, W) on the canvas as the frames see them."""
+        if not self.moving:
+            return images
+        return camera.warp(images, self._from_canvas(poses).inverse(), size or self.size)[0]
+
+    def evidence(self, small: Tensor, poses: Tensor) -> Evidence:
+        """Frames and their backgrounds on the canvas; they agree wherever either is unknown."""
+        aligned, seen = self._to_canvas(small, poses)
+        if seen is not None and self.known is not None:
+            seen = seen * self.known
+        background = self.model.explain(aligned, seen)
+        aligned = aligned if seen is None else background.lerp(aligned, seen)
+        return Evidence(aligned, background, self.model.noise)
+
+    def render(self, background: Tensor, poses: Tensor) -> Tensor:
+        """Backgrounds from `evidence`, at the frames' own size and in their colours."""
+        size = size_of(self.keys[0].full)
+        smooth = enlarge(to_rgb(self.to_frames(background, poses)), self.factor, size)
+        if self.factor > 1:
+            detail = self._detail.expand(len(poses), -1, -1, -1)
+            smooth = smooth + self.to_frames(detail, poses, size)
+        return smooth.clamp(0, 1)
+
+    @cached_property
+    def _detail(self) -> Tensor:
+        """What the reduction took from the empty scene, averaged over the key frames."""
+        size = size_of(self.keys[0].full)
+        total = count = self.view.new_zeros(())
+        for key, empty in zip(self.keys, self._empty.split(1), strict=True):
+            full = key.full[None].to(self.view) / 255
+            detail = full - enlarge(shrink(full, self.factor), self.factor, size)
+            if self.moving:
+                pose = self._from_canvas(key.pose[None])
+                detail = camera.warp(detail, pose, self._canvas(size))[0]
+            weight = torch.nn.functional.interpolate(empty, size_of(detail))
+            total, count = total.addcmul(detail, weight), count + weight
+        return total / (count + 0.1)
+
+
+def brightness(small: Tensor) -> Tensor:
+    """A typical brightness of each frame, (t,), which objects hardly change."""
+    return small[:, 0, ::8, ::8].detach().flatten(1).median(1).values

@@ -1,0 +1,112 @@
+"""The state of one pass over a video: the camera, the key frames and the current model."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlr.ops.flow import size_of
+from torchlr.video import camera
+from torchlr.video.colour import to_opponent
+from torchlr.video.filters import enlarge, shrink
+from torchlr.video.memory import CAPACITY, Key, Run, new_keys, thin
+from torchlr.video.result import Verdict
+from torchlr.video.scene import Scene, brightness
+
+if TYPE_CHECKING:
+    from torchlr.video.detector import ForegroundDetector
+
+CAMERA_SIDE = 60
+"""The camera is followed on grey frames about this high."""
+NEW_LIGHT = 1.08
+"""The model is fitted again when frames are brighter or darker than its keys by this factor."""
+NEW_VIEW = 0.04
+"""Or when they are this far, in half-frames, from the pose of every key."""
+
+
+class Effort(NamedTuple):
+    """The key frames and rounds of one fit, and the most frames that pass before the next."""
+
+    keys: int
+    rounds: int
+    period: int
+
+
+OFFLINE = Effort(keys=CAPACITY, rounds=2, period=512)
+LIVE = Effort(keys=20, rounds=1, period=128)
+
+
+class Watch:
+    """Frames are first `observe`d, then judged, as far behind as the caller can wait."""
+
+    def __init__(self, detector: "ForegroundDetector", effort: Effort, first: Tensor) -> None:
+        self.detector, self.effort, self.size = detector, effort, size_of(first)
+        self.factor = detector.reduction or max(1, round((min(self.size) / 60) ** 0.5))
+        self.keys: list[Key] = []
+        self.count = self.shot = self.fitted_at = 0
+        self.anchor: camera.Anchor | None = None
+        self.previous: Tensor | None = None
+        self.scene: Scene | None = None
+
+    def reduce(self, frames: Sequence[Tensor]) -> Tensor:
+        """The small copies in opponent colours on which all the work is done."""
+        return to_opponent(torch.stack([shrink(frame, self.factor) for frame in frames]))
+
+    def observe(self, frames: Sequence[Tensor], small: Tensor) -> list[Run]:
+        """Follow the camera through the next frames and remember some. Cuts divide the runs."""
+        grey = shrink(small[:, :1].detach(), max(1, round(min(size_of(small)) / CAMERA_SIDE)))
+        cuts = camera.cuts(grey[:1] if self.previous is None else self.previous, grey)
+        self.previous, runs = grey[-1:], []
+        for first, end in pairwise(sorted({0, *cuts, len(frames)})):
+            if first in cuts:
+                self.shot, self.anchor = self.count, None
+            poses, self.anchor = camera.follow(grey[first:end], self.anchor)
+            runs.append(Run(self.count, self.shot, poses))
+            self.keys += new_keys(runs[-1], frames[first:end], small[first:end])
+            self.count += end - first
+        recent = [key for key in self.keys if key.number >= self.count - self.detector.memory]
+        self.keys = thin(recent or self.keys[-1:], CAPACITY)
+        return runs
+
+    def judge(self, run: Run, frames: Sequence[Tensor], small: Tensor) -> Verdict:
+        """Find the objects in a run that has been observed."""
+        if self.scene is None or self._outdated(self.scene, run, small):
+            self.scene, self.fitted_at = self._fit(run, frames, small), self.count
+        evidence = self.scene.evidence(small, run.poses)
+        odds = self.scene.to_frames(self.detector.log_odds(evidence)[:, None], run.poses)
+        odds = enlarge(odds[:, 0], self.factor, self.size)
+        return Verdict(odds, odds > 0, self.scene, evidence.background, run.poses)
+
+    def _outdated(self, scene: Scene, run: Run, small: Tensor) -> bool:
+        if scene.keys[0].shot != run.shot or not scene.covers(run.poses):
+            return True
+        unused = self.count - self.fitted_at
+        if unused >= min(self.effort.period, self.fitted_at - run.shot) and unused:
+            return True
+        darkest, brightest = brightness(small).aminmax()
+        relit = darkest * NEW_LIGHT < scene.levels.min or brightest > scene.levels.max * NEW_LIGHT
+        turned = scene.moving and scene.novelty(run.poses) > NEW_VIEW
+        return unused >= 16 and bool(relit or turned)
+
+    def _fit(self, run: Run, frames: Sequence[Tensor], small: Tensor) -> Scene:
+        view = run.poses[len(run.poses) // 2]
+        keys = [key for key in self.keys if key.shot == run.shot]
+        if keys:
+            near = camera.overlapping(torch.stack([key.pose for key in keys]) @ view.inverse())
+            gone = {key.number for key, kept in zip(keys, near, strict=True) if not kept}
+            keys = [key for key in keys if key.number not in gone]
+            # Views that the camera has left make room for a closer sample of this one.
+            self.keys = [k for k in self.keys if k.number >= run.start or k.number not in gone]
+        resting = [key for key in keys if key.pose.equal(view)]
+        moving = not (run.poses == view).all() or len(resting) < min(len(keys), 16)
+        keys = keys if moving else resting
+        if len(keys) < 8:
+            own = new_keys(run._replace(shot=run.start), frames, small)
+            by_number = {key.number: key._replace(shot=run.shot) for key in own + keys}
+            keys = [by_number[number] for number in sorted(by_number)]
+        keys, detector = thin(keys, self.effort.keys), self.detector
+        return Scene(
+            keys, view, moving, self.factor, detector.decompose, detector.rank, self.effort.rounds
+        )
