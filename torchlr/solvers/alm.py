@@ -1,6 +1,6 @@
 """What the augmented Lagrangian solvers of A = L + S have in common."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -29,7 +29,7 @@ class Lagrangian(Solver):
     optimum, which `dual_residual` then shows.
     """
 
-    continuation = ("penalty",)
+    continuation: ClassVar[tuple[str, ...]] = ("penalty",)
 
     def residual(self, problem: Problem, before: Any, after: Any) -> Tensor:
         return problem.relative((problem.matrix - after.low_rank).sub_(after.sparse))

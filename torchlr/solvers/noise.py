@@ -7,6 +7,7 @@ from torchlr.core import Problem
 from torchlr.ops.linalg import MATRIX
 from torchlr.solvers import estimates
 
+_ROUNDS = 16  # what the fit leaves of noiseless data bounds the solver's accuracy
 _QUIETEST = 1e-5
 _FEWEST_LEVELS = 256
 
@@ -18,7 +19,7 @@ def deviation(problem: Problem, given: float | None = None) -> Tensor:
     if problem.rows < problem.columns:  # so that a matrix and its transpose agree
         mask = None if problem.mask is None else problem.mask.mT
         problem = problem._replace(matrix=problem.matrix.mT, mask=mask)
-    return estimates.noise_level(problem).clamp_min(_QUIETEST)
+    return estimates.noise_level(problem, rounds=_ROUNDS).clamp_min(_QUIETEST)
 
 
 def radius(problem: Problem, given: float | None = None) -> Tensor:

@@ -1,5 +1,5 @@
 from dataclasses import field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +64,7 @@ class DLAM(Lagrangian):
     40
     """
 
-    learnable = ("penalty", "dual_step", "sparse_weight")
+    learnable: ClassVar[tuple[str, ...]] = ("penalty", "dual_step", "sparse_weight")
     takes_mask = stationary = True
 
     max_iterations: int = 200
@@ -75,7 +75,7 @@ class DLAM(Lagrangian):
     foreground: nn.Module | None = None
     weights: Tensor | None = None
     noise_weights: Tensor | None = None
-    growth: float = 1.25
+    growth: float = 1.15
 
     def __post_init__(self) -> None:
         self._check_penalties()
@@ -88,7 +88,7 @@ class DLAM(Lagrangian):
 
     def penalties(self) -> dict[str, nn.Module]:
         """The terms of the model, by their option's name."""
-        return {role: f for role in _ROLES if (f := getattr(self, role)) is not None}
+        return {role: getattr(self, role) for role in _ROLES if getattr(self, role) is not None}
 
     def _check_penalties(self) -> None:
         for role, penalty in ({"low_rank": None, "sparse": None} | self.penalties()).items():
@@ -146,7 +146,8 @@ class DLAM(Lagrangian):
         return State(low_rank, sparse, noise, dual, penalty, spectrum, background, foreground)
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
-        gap = problem.relative(remainder(problem, *after[: 2 + self._has_noise(problem)]))
+        parts = after[:3] if self._has_noise(problem) else after[:2]
+        gap = problem.relative(remainder(problem, *parts))
         for old, new in zip(before[-2:], after[-2:], strict=True):
             if old is not None and new is not None:
                 gap = gap.hypot(problem.relative(new - old) / before.penalty)

@@ -37,9 +37,13 @@ class RMC(DLAM):
     growth: float = 1.1
 
 
-class _KnownRank(DLAM):
+class _NonConvex(DLAM):
     symmetric, stationary = True, False
 
+    growth: float = 1.25
+
+
+class _KnownRank(_NonConvex):
     rank: int | None = None
 
     def __post_init__(self) -> None:
@@ -90,7 +94,7 @@ class PartialSumPCP(_KnownRank):
 
 
 @register("capped", family="General model")
-class CappedPCP(DLAM):
+class CappedPCP(_NonConvex):
     """Robust PCA by capped norms: `dlam` with `CappedNuclear`, `CappedL1` and `FrobeniusBall`.
 
     Objective: `sum min(sigma_i(L), theta_1) + lambda sum min(|S_ij|, theta_2)` subject to
@@ -104,15 +108,13 @@ class CappedPCP(DLAM):
     difference of convex functions or its greedy scheme.
     """
 
-    symmetric, stationary = True, False
-
     low_rank: nn.Module = field(default_factory=CappedNuclear)
     sparse: nn.Module = field(default_factory=CappedL1)
     noise: nn.Module | None = field(default_factory=FrobeniusBall)
 
 
 @register("schatten", family="General model")
-class SchattenPCP(DLAM):
+class SchattenPCP(_NonConvex):
     """Robust PCA by Schatten-p and lq quasi-norms: `dlam` with `Schatten` and `Lp`.
 
     Objective: `sum sigma_i(L)^p + lambda sum |S_ij|^q` subject to `A = L + S` where observed, with
@@ -125,8 +127,6 @@ class SchattenPCP(DLAM):
 
     Departures: It takes each penalty's exact prox, where the paper linearises and reweights.
     """
-
-    symmetric, stationary = True, False
 
     low_rank: nn.Module = field(default_factory=Schatten)
     sparse: nn.Module = field(default_factory=Lp)

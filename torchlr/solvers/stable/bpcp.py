@@ -45,9 +45,10 @@ class BPCP(Lagrangian):
     learnable = ("penalty", "sparse_weight", "column_weight")
     takes_mask = stationary = True
 
+    max_iterations: int = 200
     kappa: float = 1.1
     sparse_share: float = 0.75
-    growth: float = 1.2
+    growth: float = 1.1
     inner_steps: int = 2
 
     def __post_init__(self) -> None:

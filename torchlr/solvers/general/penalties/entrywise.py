@@ -46,15 +46,19 @@ class L1(Entrywise):
 
 
 class L0(Levelled, Entrywise):
-    """`level` for each non-zero entry. Its weight learns by a straight-through gradient."""
+    """`level` for each non-zero entry. The level learns by a straight-through gradient."""
 
     convex = False
+    gains = ("level",)
+
+    def level_for(self, problem: Problem) -> Tensor:
+        return super().level_for(problem).detach()  # the matrix's gradient stays exact
 
     def cost(self, size: Tensor, level: Threshold) -> Tensor:
         return size.sign() * level
 
     def shrink(self, x: Tensor, threshold: Threshold, level: Threshold) -> Tensor:
-        cut = ops.sqrt(x.new_full((), 2.0) * threshold * level)
+        cut = ops.sqrt((x.new_full((), 2.0) * threshold).detach() * level)
         return ops.hard_threshold(x, cut, softness=0.1)
 
 
@@ -86,6 +90,9 @@ class CappedL1(Levelled, Entrywise):
     """The sum of `min(|x|, level)`."""
 
     convex = False
+
+    def default_level(self, problem: Problem) -> Tensor:
+        return problem.constant(3.0)  # lower, and L's own large entries are free to enter S
 
     def cost(self, size: Tensor, level: Threshold) -> Tensor:
         return size.clamp_max(level)
