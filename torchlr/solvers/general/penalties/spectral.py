@@ -28,7 +28,7 @@ class Spectral(Entrywise):
 
     def default_level(self, problem: Problem) -> Tensor:
         """A share of the Frobenius norm of the matrix."""
-        return problem.constant(0.3 * (problem.rows * problem.columns) ** 0.5)
+        return problem.constant(0.15 * (problem.rows * problem.columns) ** 0.5)
 
     def shrinkage(self, threshold: Threshold, context: Context) -> Shrink:
         """The prox as a function of the singular values, for `ops.shrink_spectrum`."""
