@@ -62,6 +62,29 @@ def test_a_colour_profile_is_applied(tmp_path):
     assert (read_image(tmp_path / "a.png") - IMAGE.flip(0)).abs().max() < 0.01
 
 
+def test_a_broken_colour_profile_is_ignored(tmp_path):
+    PICTURE.save(tmp_path / "a.png", icc_profile=b"not a profile")
+    assert torch.equal(read_image(tmp_path / "a.png"), IMAGE)
+
+
+def test_video_colours_follow_the_stated_matrix(tmp_path):
+    colour = torch.tensor([0.1, 0.8, 0.2])
+    ours = write_video(tmp_path / "601.mp4", colour.view(1, 3, 1, 1).expand(2, 3, 16, 16))
+    with av.open(ours) as container:
+        assert next(container.decode()).colorspace == 6
+    luma = colour @ torch.tensor([0.2126, 0.7152, 0.0722])
+    blue, red = (colour[2] - luma) / 1.8556, (colour[0] - luma) / 1.5748
+    planes = np.array([16 + 219 * luma, 128 + 224 * blue, 128 + 224 * red]).round()
+    with av.open(tmp_path / "709.mp4", "w") as container:
+        stream = container.add_stream("libx264", 25, width=16, height=16, colorspace=1)
+        pixels = np.tile(planes.astype(np.uint8)[:, None, None], (16, 16))
+        frame = av.VideoFrame.from_ndarray(pixels, "yuv444p")
+        frame.colorspace = 1
+        container.mux(stream.encode(frame) + stream.encode())
+    for path in (ours, tmp_path / "709.mp4"):
+        assert (read_frames(path).mean((0, 2, 3)) - colour).abs().max() < 0.015
+
+
 def test_folders_are_read_in_natural_order_without_strays(tmp_path):
     for name in ("frame10.png", "Frame2.PNG", ".DS_Store", "Thumbs.db", "._frame1.png", "a.txt"):
         (tmp_path / name).touch()

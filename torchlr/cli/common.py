@@ -20,7 +20,7 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a pretrained model's name, or a file from torchlr.save")
 
 
-def load_model(name: str | None, default: type[Model], *others: type) -> Model:
+def load_model(name: str | None, default: type[Model], *others: type[Model]) -> Model:
     """The model that ``--model`` names, which must be of one of the classes; else ``default()``."""
     import torchlr
 

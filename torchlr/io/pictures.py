@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -70,11 +71,12 @@ def _decode(file: io.BufferedReader) -> Image.Image:
         return Image.fromarray(np.asarray(picture, np.float32) / 65535)
     profile = picture.info.get("icc_profile")
     if profile and picture.mode in ("RGB", "RGBA", "CMYK"):
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        transform = ImageCms.ImageCmsTransform(
-            source, ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")), picture.mode, "RGB"
-        )
-        return transform.apply(picture)
+        with suppress(ImageCms.PyCMSError):  # Viewers too ignore a profile that does not fit.
+            srgb = ImageCms.createProfile("sRGB")
+            picture = (
+                ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB")
+                or picture
+            )
     return picture.convert("RGBA" if picture.mode == "P" else picture.mode).convert("RGB")
 
 
@@ -96,11 +98,10 @@ def write_image(path: PathLike, image: Tensor, **options: Any) -> None:
     The suffix picks the format, and ``options`` go to Pillow. The file appears whole or not at all.
     """
     path = Path(path)
+    options = {"compress_level": 1, "quality": 95} | options
     partial = path.with_name(f".partial-{path.name}")
     try:
-        Image.fromarray(to_bytes(image)).save(
-            partial, **{"compress_level": 1, "quality": 95} | options
-        )
+        Image.fromarray(to_bytes(image)).save(partial, **options)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

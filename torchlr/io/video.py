@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 DEFAULT_RATE = 25.0
+BT_601 = 6
+"""FFmpeg's code for the matrix it converts RGB with; untagged, players assume BT.709 for HD."""
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".asf", ".avi", ".dv", ".flv", ".gif", ".h264", ".m2ts", ".m4v", ".mjpeg", ".mjpg"}
     | {".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm"}
@@ -97,6 +99,7 @@ class VideoWriter:
             "libx264", Fraction(rate).limit_denominator(1001), {"crf": "20", "preset": "veryfast"}
         )
         self._stream.pix_fmt = "yuv420p"
+        self._stream.colorspace = BT_601
         self._stream.thread_type = "AUTO"
         self._size: tuple[int, ...] | None = None
 
