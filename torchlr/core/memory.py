@@ -37,7 +37,12 @@ def save(memory: Memory, tracker: str, path: str | os.PathLike) -> None:
     copies = {
         k: x.detach().clone(memory_format=torch.contiguous_format) for k, x in tensors.items()
     }
-    header = dict(format=_FORMAT, version=_VERSION, tracker=tracker, frames=str(memory.frames))
+    header = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "tracker": tracker,
+        "frames": f"{memory.frames}",
+    }
     partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
     try:
         partial.write_bytes(serialize(copies, header))

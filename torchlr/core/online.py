@@ -14,7 +14,7 @@ from torchlr.core import memory as stored
 from torchlr.core import trees
 from torchlr.core.loop import Run
 from torchlr.core.memory import Memory
-from torchlr.core.problem import Problem, as_tensor, pose
+from torchlr.core.problem import Problem, _checked_mask, as_tensor, pose
 from torchlr.core.solver import Decomposition, Solver, WarmStart
 
 _EARLY_TRAINING = (4, 12)  # frame counts at which a model is needed before the window is full
@@ -115,7 +115,7 @@ class Tracker(Solver):
             )
         column = (*frame.shape[: -len(own)], math.prod(shape), 1)
         if mask is not None:
-            mask = as_tensor(mask, "mask").expand(frame.shape).reshape(column)
+            mask = _checked_mask(mask, frame).reshape(column)
         out = self(frame.reshape(column), mask, shape if len(shape) > 1 else None, state=state)
         low_rank, sparse, noise = (part.reshape(frame.shape) for part in out[:3])
         state = trees.with_tensors(out.state, [x.detach() for x in trees.tensors(out.state)])
@@ -199,7 +199,8 @@ class Tracker(Solver):
     def _fitted(self, frame: Problem, window: tuple[Tensor, ...]) -> Any:
         matrix = torch.cat(window, 1).mT.contiguous()
         missing = matrix.isnan()
-        mask = (~missing).to(matrix) if _any(missing) else None
+        masked = missing.any() if ops.eager() else frame.mask is not None
+        mask = (~missing).to(matrix) if masked else None
         return self.first_model(frame._replace(matrix=matrix.nan_to_num(), mask=mask, setup=None))
 
 

@@ -18,12 +18,28 @@ _STEP = 0.45  # one axis at a time is stable below 1 / 2
 
 
 def no_flows(evidence: Tensor) -> Flows:
-    """The start of `relaxed_cut` for evidence of this shape."""
+    """The start of `denoise` and `relaxed_cut` for pictures of this shape."""
     return torch.zeros_like(evidence[..., 1:, :, :]), torch.zeros_like(evidence[..., 1:, :])
 
 
 def _inflow(flow: Tensor, dim: int) -> Tensor:
     return F.pad(flow, (0, 0) * (-1 - dim) + (1, 1)).diff(dim=dim)
+
+
+def denoise(
+    pictures: Tensor, weight: Threshold, flows: Flows, sweeps: int = 2
+) -> tuple[Tensor, Flows]:
+    """Warm-started sweeps towards the prox of the total variation of pictures (..., h, w, n)."""
+    down, across = flows
+    vertical, horizontal = _inflow(down, -3), _inflow(across, -2)
+    for _ in range(sweeps):
+        slope = (pictures + horizontal).add_(vertical).diff(dim=-3)
+        down = down.add(slope, alpha=_STEP).clamp(-weight, weight)
+        vertical = _inflow(down, -3)
+        slope = (pictures + horizontal).add_(vertical).diff(dim=-2)
+        across = across.add(slope, alpha=_STEP).clamp(-weight, weight)
+        horizontal = _inflow(across, -2)
+    return (pictures + horizontal).add_(vertical), (down, across)
 
 
 def relaxed_cut(
@@ -38,16 +54,6 @@ def relaxed_cut(
     >>> relaxed_cut(evidence, 0.6, no_flows(evidence), sweeps=20)[0].flatten()
     tensor([0., 0., 0., 0., 1., 1., 1.])
     """
-    down, across = flows
     # No four neighbours outweigh this much, and larger values would only slow the flows.
-    evidence = evidence.clamp_max(4 * smoothness + softness)
-    vertical, horizontal = _inflow(down, -3), _inflow(across, -2)
-    for _ in range(sweeps):
-        slope = (evidence + horizontal).add_(vertical).diff(dim=-3)
-        down = down.add(slope, alpha=_STEP).clamp(-smoothness, smoothness)
-        vertical = _inflow(down, -3)
-        slope = (evidence + horizontal).add_(vertical).diff(dim=-2)
-        across = across.add(slope, alpha=_STEP).clamp(-smoothness, smoothness)
-        horizontal = _inflow(across, -2)
-    level = (evidence + horizontal).add_(vertical)
-    return level.div_(softness).add_(0.5).clamp(0, 1), (down, across)
+    level, flows = denoise(evidence.clamp_max(4 * smoothness + softness), smoothness, flows, sweeps)
+    return level.div_(softness).add_(0.5).clamp(0, 1), flows

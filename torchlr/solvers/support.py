@@ -1,11 +1,23 @@
-"""Contiguous supports: which entries of a matrix of frames are foreground."""
+"""What is foreground in a matrix of frames: contiguous supports, and components to leave out."""
 
 from torch import Tensor
 
+from torchlr.core import Problem
 from torchlr.ops import mrf
+from torchlr.solvers import estimates
+
+_LEAST_SPREAD = 0.6  # mean size over root mean square; 0.8 for a Gaussian vector
 
 
-def _as_grid(matrix: Tensor, frame_shape: tuple[int, ...] | None) -> Tensor:
+def background_rank(problem: Problem) -> Tensor:
+    """The estimated rank, less the components that live on few entries: those are slow objects."""
+    problem = problem._replace(matrix=problem.matrix.detach())
+    left = estimates.spectral_start(problem, estimates.active_columns(problem)).left[..., 1:]
+    spread = estimates.unit_columns(left).abs().sum(-2, keepdim=True) / problem.rows**0.5
+    return 1 + (spread > _LEAST_SPREAD).long().cumprod(-1).sum(-1, keepdim=True)
+
+
+def as_grid(matrix: Tensor, frame_shape: tuple[int, ...] | None) -> Tensor:
     """(batch, c, h, w, n). Without a frame shape, each entry is a picture with no neighbours."""
     if frame_shape is None:
         return matrix.flatten(1)[:, None, None, None]
@@ -14,7 +26,7 @@ def _as_grid(matrix: Tensor, frame_shape: tuple[int, ...] | None) -> Tensor:
 
 def no_flows(matrix: Tensor, frame_shape: tuple[int, ...] | None) -> mrf.Flows:
     """The first `flows` of `contiguous_support`."""
-    return mrf.no_flows(_as_grid(matrix, frame_shape)[:, :1])
+    return mrf.no_flows(as_grid(matrix, frame_shape)[:, :1])
 
 
 def contiguous_support(
@@ -32,7 +44,7 @@ def contiguous_support(
     As few labels lie between 0 and 1, it learns through the gradient of a wide sigmoid instead.
     """
     fixed = gain.detach() if isinstance(gain, Tensor) else gain
-    costs = _as_grid((residual / (threshold * fixed)).square(), frame_shape)
+    costs = as_grid((residual / (threshold * fixed)).square(), frame_shape)
     cost = costs if costs.shape[1] == 1 else costs.mean(1, keepdim=True)
     labels, flows = mrf.relaxed_cut(cost - 1, smoothness, flows)
     if isinstance(gain, Tensor) and gain.requires_grad:

@@ -9,7 +9,7 @@ from torchlr.core import Layer, Problem, Solver, register
 from torchlr.ops import mrf
 from torchlr.ops.linalg import MATRIX
 from torchlr.solvers import estimates
-from torchlr.solvers.support import contiguous_support, no_flows
+from torchlr.solvers.support import background_rank, contiguous_support, no_flows
 
 _IMPUTATIONS = 3
 
@@ -45,7 +45,7 @@ class DECOLOR(Solver):
     gain has a straight-through gradient. Neighbours lie within one frame; without `frame_shape`
     there are none. An iteration takes three Soft-Impute steps in a warm-started subspace and two
     sweeps of the cut, where the paper solves both fully. The threshold stays above a fifth of the
-    matrix's standard deviation.
+    matrix's standard deviation. L and F start from a robust fit.
 
     Args:
         rank: The most that L may have; by default the square root of the shorter side, or the
@@ -77,12 +77,17 @@ class DECOLOR(Solver):
         return Setup(estimates.estimate_rank(problem).clamp_min(usual), least_threshold)
 
     def start(self, problem: Problem) -> State:
+        first_rank = background_rank(problem).clamp_max(problem.setup.rank)
+        low_rank = estimates.robust_fit(problem, first_rank).product()
+        zero = torch.zeros_like(low_rank)
+        flows = no_flows(zero, problem.frame_shape)
+        state = State(low_rank, zero, zero, problem.constant(0), problem.constant(0), flows)
+        # Outliers still swell the deviation, and those missed now would enter L.
+        state = self._label(problem, state, problem.observed(1 - zero), gain=0.5)
+        rest = problem.observed((1 - state.support) * (problem.matrix - low_rank))
         spanned = estimates.active_columns(problem, problem.setup.rank + 1)
-        left, right = estimates.spectral_start(problem, spanned)
-        support = torch.zeros_like(problem.matrix)
-        flows = no_flows(support, problem.frame_shape)
-        second_value = ops.norm(left[..., 1:2])
-        return State(left @ right.mT, support, right, second_value, problem.constant(0), flows)
+        right = estimates.partial_svd(low_rank + rest, spanned, problem.seed).right
+        return state._replace(right=right, shrinkage=2 * ops.spectral_norm(rest, steps=3))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         background = problem.observed(1 - state.support)
@@ -101,7 +106,13 @@ class DECOLOR(Solver):
             low_rank = left @ ops.shrink_spectrum(core, shrink)[0]
             right = ops.orthonormalize(core.mT)
 
-        residual = problem.matrix - low_rank
+        state = state._replace(low_rank=low_rank, right=right, shrinkage=shrinkage)
+        return self._label(problem, state, background, layer.gain("threshold"))
+
+    def _label(
+        self, problem: Problem, state: State, background: Tensor, gain: Tensor | float
+    ) -> State:
+        residual = problem.matrix - state.low_rank
         count = background.sum(MATRIX, keepdim=True).clamp_min(1)
         threshold = self.deviations * ops.norm(residual * background) / count.sqrt()
         threshold = threshold.maximum(state.threshold / 2**0.5).maximum(
@@ -110,12 +121,12 @@ class DECOLOR(Solver):
         support, flows = contiguous_support(
             problem.observed(residual),
             threshold,
-            layer.gain("threshold"),
+            gain,
             self.smoothness,
             state.flows,
             problem.frame_shape,
         )
-        return State(low_rank, support, right, shrinkage, threshold, flows)
+        return state._replace(support=support, threshold=threshold, flows=flows)
 
     def parts(self, problem: Problem, state: State) -> tuple[Tensor, Tensor]:
         return state.low_rank, state.support * (problem.matrix - state.low_rank)

@@ -21,7 +21,7 @@ class GRASTA(LeastDeviations):
     noise level, and adapts continuously where the paper has levels.
 
     Args:
-        rate: The most that one frame moves the background, in noise levels per dimension.
+        rate: The most that a frame moves the background, in noise levels per dimension.
     """
 
     Model = PacedSubspace

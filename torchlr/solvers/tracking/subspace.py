@@ -9,8 +9,7 @@ from torchlr import ops
 from torchlr.core import Problem
 from torchlr.core.online import Tracker
 from torchlr.solvers import estimates
-
-_LEAST_SPREAD = 0.6  # mean size over root mean square; 0.8 for a Gaussian vector
+from torchlr.solvers.support import background_rank
 
 
 class Setup(NamedTuple):
@@ -59,7 +58,7 @@ def noise_level(misfit: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def per_direction(rate: float, basis: Tensor) -> Tensor:
-    """`rate` times the rank, at most 1: a frame turns only one direction of an orthonormal basis."""
+    """`rate` times the rank, at most 1: a frame turns only one direction of the basis."""
     return (rate * ops.norm(basis.detach()).square().round()).clamp_max(1)
 
 
@@ -70,14 +69,6 @@ def turned(basis: Tensor, weights: Tensor, move: Tensor) -> Tensor:
     tangent = move - move.bmm(basis.mT).bmm(basis)
     new = unit(old.add(tangent, alpha=basis.shape[-1] ** -0.5))
     return basis.addcmul(along.mT, new - old)
-
-
-def _dense_rank(window: Problem) -> Tensor:
-    """The estimated rank, less the components that live on few entries: those are slow objects."""
-    window = window._replace(matrix=window.matrix.detach())
-    left = estimates.spectral_start(window, estimates.active_columns(window)).left[..., 1:]
-    spread = estimates.unit_columns(left).abs().sum(-2, keepdim=True) / window.rows**0.5
-    return 1 + (spread > _LEAST_SPREAD).long().cumprod(-1).sum(-1, keepdim=True)
 
 
 class SubspaceTracker(Tracker):
@@ -110,7 +101,7 @@ class SubspaceTracker(Tracker):
         if window.columns == 1:
             first = window.matrix.mT
             return self.begin(unit(first), ops.norm(first, -1), 1)
-        left, right = estimates.robust_fit(window, self.rank or _dense_rank(window))
+        left, right = estimates.robust_fit(window, self.rank or background_rank(window))
         _, values, rotation = ops.truncated_svd(right)
         values = values[..., None]
         present = values > 1e-4 * values[:, :1]

@@ -1,0 +1,179 @@
+import math
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from torchlr import get_solver, ops
+from torchlr.core import trees
+from torchlr.data import planted_matrix
+
+ENTRYWISE = ["orpca", "orpca-mrf", "grasta", "prost", "gosus", "reprocs", "incpcp", "farst"]
+TRACKERS = [*ENTRYWISE, "gasg21", "t-grasta"]
+
+
+def error(estimate, truth, last=20):
+    return float((estimate - truth)[..., -last:].norm() / truth[..., -last:].norm())
+
+
+def gaussian(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def texture(height, width):
+    coarse = gaussian(1, 1, height // 4, width // 4)
+    return 1 + 0.3 * torch.nn.functional.interpolate(coarse, (height, width), mode="bicubic")[0]
+
+
+def stream(tracker, frames, state=None):
+    outs = []
+    for frame in frames:
+        outs.append(tracker.update(frame, state))
+        state = outs[-1].state
+    return torch.stack([out.low_rank for out in outs]), state
+
+
+@pytest.mark.parametrize("name", ENTRYWISE)
+def test_recovers_a_planted_subspace_with_missing_entries(name):
+    planted = planted_matrix(200, 60, rank=3)
+    mask = gaussian(200, 60, seed=1) < 1.2
+    out = get_solver(name)(planted.matrix.masked_fill(~mask, torch.nan), mask)
+    assert error(out.low_rank, planted.low_rank) < 0.03
+
+
+@pytest.mark.parametrize("name", ENTRYWISE)
+def test_follows_a_drifting_subspace(name):
+    angle = 0.003 * torch.arange(150)
+    start, end = gaussian(2, 150, 1)
+    clean = start * angle.cos() + end * angle.sin()
+    spikes = planted_matrix(150, 150).sparse
+    out = get_solver(name)(clean + spikes + 0.02 * gaussian(150, 150, seed=2))
+    assert error(out.low_rank, clean) < 0.3 * error(start, clean)
+
+
+@pytest.mark.parametrize("name", ENTRYWISE)
+def test_learns_a_new_scene(name):
+    before, after = 1 + 0.3 * gaussian(2, 100, 1)
+    clean = torch.cat([before.expand(-1, 10), after.expand(-1, 150)], 1)
+    out = get_solver(name, warmup=8)(clean + 0.01 * gaussian(100, 160, seed=1))
+    assert error(out.low_rank, clean, last=5) < 0.3 * error(before, after)
+
+
+@pytest.mark.parametrize("name", TRACKERS)
+def test_updates_equal_a_scan_and_resume_exactly(name, tmp_path):
+    matrix = texture(16, 12).view(-1, 1) + 0.05 * planted_matrix(192, 16, noise=0.1).matrix.double()
+    frames, tracker = matrix.T.reshape(16, 16, 12), get_solver(name, warmup=8)
+    whole, _ = stream(tracker, frames)
+    torch.testing.assert_close(whole.flatten(1).T, tracker(matrix, frame_shape=(16, 12))[0])
+    for stop in (5, 11):  # within the warm-up, and after it
+        tracker.save_state(stream(tracker, frames[:stop])[1], tmp_path / "state")
+        rest, _ = stream(tracker, frames[stop:], tracker.load_state(tmp_path / "state"))
+        assert torch.equal(rest, whole[stop:])
+    assert [path.name for path in tmp_path.iterdir()] == ["state"]
+
+
+@pytest.mark.parametrize("name", ENTRYWISE)
+@pytest.mark.parametrize("blank", [1, 20])
+def test_starts_on_black_frames_at_any_scale(name, blank):
+    planted = planted_matrix(100, 50, rank=2, outliers=0.02)
+    frames = torch.cat([torch.zeros(blank, 100), 1e-18 * planted.matrix.T])
+    low_rank, _ = stream(get_solver(name, warmup=16), frames)
+    assert not low_rank[:blank].any()
+    assert error(low_rank[blank:].T * 1e18, planted.low_rank, last=10) < 0.05
+
+
+@pytest.mark.parametrize("name", TRACKERS)
+def test_state_does_not_grow_even_with_gradients_on(name):
+    net, frames = get_solver(name, warmup=4).unroll(2), 1 + 0.1 * gaussian(14, 8, 6)
+    early, late = (trees.tensors(stream(net, frames[:count])[1]) for count in (5, 14))
+    assert [x.shape for x in early] == [x.shape for x in late]
+    assert not any(x.requires_grad for x in late)
+
+
+def test_a_batch_of_streams_equals_each_alone():
+    streams = torch.stack([planted_matrix(60, 24, rank=r).matrix.T for r in (1, 3)], 1).double()
+    streams[:10, 1] = 0
+    tracker, state = get_solver("orpca", warmup=8), None
+    for frames in streams:
+        out = tracker.update(frames.view(2, 10, 6), state, frame_shape=(10, 6))
+        state = out.state
+    for item in range(2):
+        alone = stream(tracker, streams[:, item])[0][-1]
+        torch.testing.assert_close(out.low_rank[item].flatten(), alone)
+
+
+def test_a_fixed_depth_works_under_vmap():
+    batch = planted_matrix(2, 30, 14, dtype=torch.float64).matrix
+    net = get_solver("grasta", warmup=6).unroll(2)
+    torch.testing.assert_close(torch.vmap(lambda x: net(x).low_rank)(batch), net(batch).low_rank)
+
+
+def test_refuses_what_does_not_fit_the_state(tmp_path):
+    tracker, path = get_solver("grasta"), tmp_path / "state"
+    state = tracker.update(torch.ones(4, 3)).state
+    tracker.save_state(state, path)
+    with pytest.raises(ValueError, match="12 entries"):
+        tracker.update(torch.ones(4, 4), state)
+    with pytest.raises(ValueError, match="frame_shape"):
+        tracker.update(torch.ones(2, 3, 4, 4))
+    with pytest.raises(ValueError, match="mask"):
+        tracker.update(torch.ones(4, 3), mask=torch.ones(5, dtype=torch.bool))
+    with pytest.raises(ValueError, match="another solver"):
+        get_solver("orpca").update(torch.ones(4, 3), state)
+    with pytest.raises(ValueError, match="GRASTA, not of ORPCA"):
+        get_solver("orpca").load_state(path)
+    with safe_open(path, "pt") as file:
+        header = file.metadata()
+    save_file(load_file(path), tmp_path / "later", header | {"version": "2"})
+    with pytest.raises(ValueError, match="version 2"):
+        tracker.load_state(tmp_path / "later")
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="damaged"):
+        tracker.load_state(path)
+
+
+def test_gasg21_ignores_outlying_columns():
+    clean = planted_matrix(50, 400, rank=2).low_rank
+    matrix, outlying = clean.clone(), torch.arange(400) % 5 == 2
+    matrix[:, outlying] = 30 * gaussian(50, 80, seed=1)
+    out = get_solver("gasg21")(matrix)
+    assert error(out.low_rank[:, ~outlying], clean[:, ~outlying]) < 0.01
+
+
+def test_reprocs_adds_a_new_direction():
+    left, right = gaussian(120, 2), gaussian(2, 100, seed=1)
+    right[1, :40] = 0
+    out = get_solver("reprocs")(left @ right + planted_matrix(120, 100, outliers=0.02).sparse)
+    assert error(out.low_rank, left @ right) < 0.1
+
+
+@pytest.mark.parametrize("name", ["orpca-mrf", "gosus"])
+def test_a_spatial_prior_prefers_a_block_to_specks(name):
+    frames = texture(24, 24) + 0.01 * gaussian(14, 24, 24, seed=1)
+    frames[-1, 4:12, 4:12] += 0.09
+    frames[-1, 15::4, 1::4] += 0.09
+    tracker = get_solver(name)
+    sparse = tracker.update(frames[-1], stream(tracker, frames[:-1])[1]).sparse
+    assert sparse[5:11, 5:11].mean() > 0.03
+    assert sparse[15::4, 1::4].mean() < 0.75 * sparse[5:11, 5:11].mean()
+
+
+def test_t_grasta_sees_through_a_shaking_camera():
+    shifts, turns = 2 * gaussian(16, 2, seed=1), 0.02 * gaussian(16, 1, 1, seed=2)
+    poses = ops.HomographyWarp.translation(shifts, (64, 64)).matrix
+    poses = poses + turns * torch.tensor([[0, -1, 32], [1, 0, -32], [0, 0, 0]])
+    clean = ops.HomographyWarp(poses, (64, 64)).to_views(texture(64, 64))[:, 0, 12:-12, 8:-8]
+    frames = clean.clone()
+    for time, frame in enumerate(frames[1:]):
+        frame[2 * time : 2 * time + 8, 15 * time % 40 :][:, :6] += 1
+    errors = {
+        name: error(stream(get_solver(name), frames)[0].flatten(1).T, clean.flatten(1).T, last=4)
+        for name in ("grasta", "t-grasta")
+    }
+    assert errors["t-grasta"] < min(0.04, errors["grasta"] / 4)
+
+
+def test_orpca_can_remember_everything():
+    planted = planted_matrix(100, 50)
+    assert error(get_solver("orpca", memory=math.inf)(planted.matrix)[0], planted.low_rank) < 0.02

@@ -1,0 +1,117 @@
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Layer, Problem, Solver, register
+from torchlr.ops import mrf
+from torchlr.solvers import estimates
+from torchlr.solvers.support import as_grid, background_rank
+
+_SHRINKAGE = 0.2  # beta over the Bregman penalty
+_BREGMAN_STEPS = 3
+
+
+class Setup(NamedTuple):
+    threshold: Tensor
+    guess: estimates.Factors
+
+
+class State(NamedTuple):
+    low_rank: Tensor
+    sparse: Tensor
+    coefficients: Tensor  # U, (batch, atoms, n)
+    bregman: Tensor
+    flows: mrf.Flows
+    threshold: Tensor  # gamma, on its way down
+
+
+@register("lpcp", family="Other outlier models")
+class LPCP(Solver):
+    """Local principal component pursuit: each column is a sparse mix of the cleaned columns.
+
+    Objective: `|A - D U - S|_F^2 / 2 + alpha |U|_1 + beta |U|_2,1 + gamma |S|_1 + delta TV(S)`,
+    with the adaptive dictionary `D = A - S`; then `L = D U`. The l2,1 norm is over the rows of U.
+
+    Reference: Wohlberg, Chartrand, Theiler, "Local principal component pursuit for nonlinear
+    datasets", 2012.
+
+    Choose it: when the columns lie near a curved set or several subspaces, as with a slow pan.
+
+    Departures: Split Bregman steps on U alternate with proximal steps on S, which starts from a
+    robust low-rank fit. D is not centred, and keeps at most 4 m evenly spaced columns, and 512.
+    The total variation is anisotropic and within frames; it needs `frame_shape`.
+
+    Args:
+        threshold: The value that gamma falls to, in deviations of what the first fit leaves.
+        row_weight: Beta, over `m gamma min(gamma, 0.05)` at unit scale.
+        locality: Alpha, over `beta / sqrt(n)`. Higher values mix fewer columns.
+        smoothness: Delta over gamma.
+    """
+
+    learnable = ("threshold", "row_weight")
+    takes_mask = True
+    continuation = ("threshold",)
+
+    threshold: float = 1.0
+    row_weight: float = 4.0
+    locality: float = 1.0
+    smoothness: float = 0.25
+    max_iterations: int = 50
+    tolerance: float = 1e-3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("threshold", "row_weight", "locality", "smoothness")
+
+    def prepare(self, problem: Problem) -> Setup:
+        guess = estimates.robust_fit(problem, background_rank(problem))
+        level = estimates.robust_deviation(guess.misfit(problem), problem.mask)
+        return Setup(self.threshold * level.clamp_min(0.005), guess)
+
+    def _atoms(self, problem: Problem, matrix: Tensor) -> Tensor:
+        return matrix[..., :: -(-problem.columns // min(4 * problem.rows, 512))]
+
+    def start(self, problem: Problem) -> State:
+        least, guess = problem.setup
+        low_rank = guess.product()
+        threshold = (0.5 * problem.relative(guess.misfit(problem))).clamp(least, 5 * least)
+        sparse = ops.soft_threshold(problem.matrix - low_rank, problem.observed(threshold))
+        atoms = self._atoms(problem, low_rank).shape[-1]
+        zero = low_rank.new_zeros(len(low_rank), atoms, problem.columns)
+        flows = mrf.no_flows(as_grid(sparse, problem.frame_shape))
+        return State(low_rank, sparse, zero, zero, flows, threshold)
+
+    def step(self, problem: Problem, state: State, layer: Layer) -> State:
+        cleaned = problem.matrix - state.sparse
+        atoms = self._atoms(problem, cleaned)
+        threshold = (0.85 * state.threshold).maximum(problem.setup.threshold)
+        # Much more would shrink L, and with it the dictionary, faster than the data restores it.
+        beta = problem.rows * threshold * threshold.clamp_max(0.05)
+        beta = beta * self.row_weight * layer.gain("row_weight")
+        penalty = ops.widen(beta / _SHRINKAGE)
+        whole = atoms.shape == cleaned.shape
+        cross = ops.widen(ops.gram(cleaned) if whole else atoms.mT @ cleaned)
+        gram = self._atoms(problem, cross)
+        inverse = ops.inverse(gram + penalty * ops.identity(gram.shape[-1], gram))
+        fit, pull = (inverse @ cross).to(cleaned), (penalty * inverse).to(cleaned)
+
+        coefficients, bregman = state.coefficients, state.bregman
+        alpha = _SHRINKAGE * self.locality / problem.columns**0.5
+        for _ in range(_BREGMAN_STEPS):
+            free = fit + pull @ (coefficients - bregman)
+            coefficients = ops.soft_threshold(free + bregman, alpha)
+            coefficients = ops.group_threshold(coefficients, _SHRINKAGE, dim=-1)
+            bregman = bregman + free - coefficients
+
+        low_rank = ops.product(atoms, free)
+        rest, cut = problem.matrix - low_rank, threshold * layer.gain("threshold")
+        grid = as_grid(problem.observed(rest), problem.frame_shape)
+        weight = self.smoothness * cut[..., None, None]
+        smooth, flows = mrf.denoise(grid, weight, state.flows, sweeps=1)
+        sparse = problem.filled(ops.soft_threshold(smooth.reshape(rest.shape), cut), rest)
+        return State(low_rank, sparse, coefficients, bregman, flows, threshold)
+
+    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
+        moved = problem.relative(after.low_rank - before.low_rank)
+        return moved.maximum(before.threshold - after.threshold)
