@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -54,7 +55,7 @@ def observed_mean(problem: Problem, x: Tensor) -> Tensor:
 
 
 def laplace_weights(problem: Problem, misfit: Tensor, knee: Tensor | float) -> Tensor:
-    """The weights under which squared errors bound the l1 loss, rounded within `knee` deviations."""
+    """Weights under which squares bound the l1 loss, rounded within `knee` deviations."""
     return problem.observed(misfit.abs().clamp_min(knee * deviation(problem, misfit)).reciprocal())
 
 
@@ -86,17 +87,21 @@ class Refiner(Solver):
     rank: int | None = None
     tolerance: float = 1e-4
 
+    def rank_bound(self) -> int | None:
+        """The width of the start, if the data may well have a lower rank."""
+        return self.rank if self.prunes else None
+
     def prepare(self, problem: Problem) -> Start:
-        bounded = self.prunes and self.rank is not None
-        rank = estimate_rank(problem).clamp_max(self.rank) if bounded else self.rank
+        bound = self.rank_bound()
+        rank = self.rank if bound is None else estimate_rank(problem).clamp_max(bound)
         factors = robust_fit(problem, rank)
         for _ in range(self.polishing):
             weights = laplace_weights(problem, factors.misfit(problem), 0.3)
             factors = weighted_sweep(problem, factors, weights)
-        if bounded:
+        if bound is not None:
             # Columns beyond the estimated rank start too small to have taken in outliers.
             cleaned = corrected(factors, winsorize(factors.misfit(problem), 2.0))
-            factors = partial_svd(cleaned, active_columns(problem, self.rank), problem.seed)
+            factors = partial_svd(cleaned, active_columns(problem, bound), problem.seed)
         left, right = factors
         lengths = ops.norm(left, -2), ops.norm(right, -2)
         values = lengths[0] * lengths[1]
@@ -136,3 +141,25 @@ class Refiner(Solver):
             if old != new and [shape[:2] for shape in old] == [shape[:2] for shape in new]:
                 return fresh  # the rank has changed, so the old factors do not apply
         return super().resume(problem, warm)
+
+
+class Centred(Refiner):
+    """A solver of L = mean + a matrix of rank `rank`, with one mean for each row."""
+
+    def rank_bound(self) -> int | None:
+        return self.rank and self.rank + 1
+
+    def centred_start(self, problem: Problem) -> tuple[Tensor, Factors]:
+        """The mean (batch, m, 1), and factors of the rest, the left one orthonormal."""
+        left, right = problem.setup.factors
+        centre, basis = right.mean(-2, keepdim=True), ops.orthonormalize(left)
+        scores = (right - centre) @ (left.mT @ basis)
+        if self.rank is not None:
+            rotation = ops.truncated_svd(scores, self.rank)[2]
+            basis, scores = basis @ rotation, scores @ rotation
+        return left @ centre.mT, Factors(basis, scores)
+
+
+def with_mean(mean: Tensor, factors: Factors) -> Factors:
+    """The factors of `mean` + L: the mean is the first left column, and its partner all ones."""
+    return Factors(torch.cat([mean, factors.left], -1), F.pad(factors.right, (1, 0), value=1.0))

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.regression import weighted_regression
 from torchlr.solvers.estimates import Factors, line_deviations
-from torchlr.solvers.reweighted import Refiner, deviation
+from torchlr.solvers.reweighted import Centred, deviation, with_mean
 
 
 class State(NamedTuple):
@@ -18,7 +18,7 @@ class State(NamedTuple):
 
 
 @register("rsl", family="Basic")
-class RSL(Refiner):
+class RSL(Centred):
     """Robust subspace learning: a mean and a basis under the Geman-McClure loss.
 
     Objective: `sum e^2 / (e^2 + sigma_p^2)` with `e = A - mu 1^T - B C`, and a scale sigma_p for
@@ -49,10 +49,7 @@ class RSL(Refiner):
         self.require_positive("width", "cooling")
 
     def start(self, problem: Problem) -> State:
-        left, right = problem.setup.factors
-        centre = right.mean(-2, keepdim=True)
-        right = torch.cat([torch.ones_like(right[..., :1]), right - centre], -1)
-        return State(torch.cat([left @ centre.mT, left], -1), right, problem.constant(4))
+        return State(*with_mean(*self.centred_start(problem)), problem.constant(4))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         misfit = self.factors(state).misfit(problem)

@@ -69,8 +69,8 @@ class BRPCA(Refiner):
 
     Departures: of the paper's two schemes this is variational Bayes, not Gibbs sampling, so each
     binary draw is relaxed to its probability. It starts from a robust fit. With `frame_shape`, the
-    Markov prior gives a pixel even odds if five of its nine neighbours were outliers in the frame
-    before, counted softly.
+    Markov prior gives a pixel odds of 3 to 1 if five of its nine neighbours were outliers in the
+    frame before, counted softly.
 
     Args:
         rank: An upper bound on the rank; by default estimated.
@@ -147,4 +147,4 @@ class BRPCA(Refiner):
             return share
         earlier = torch.nn.functional.pad(support[..., :-1], (1, 0))
         crowded = (9 * neighbourhood_mean(earlier, problem.frame_shape) - 4).clamp(0, 1)
-        return share.addcmul(crowded, 0.5 - share)
+        return share.addcmul(crowded, 0.75 - share)

@@ -20,7 +20,7 @@ class MoGRPCA(Variational):
     """Robust PCA with noise from a mixture of Gaussians, by variational Bayes.
 
     Objective: the mean-field posterior of `A = U V^T + E`, with a learned variance for each column
-    pair of U and V, and `E ~ sum_k pi_k N(mu_k, 1 / tau_k)` under Dirichlet and normal-gamma priors.
+    pair of U and V, and `E ~ sum_k pi_k N(mu_k, 1 / tau_k)` under conjugate priors.
 
     Reference: Zhao, Meng, Xu, Zuo, Zhang, "Robust principal component analysis with complex noise",
     ICML 2014.

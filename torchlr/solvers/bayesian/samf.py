@@ -53,6 +53,12 @@ class SAMF(Solver):
         rank: An upper bound on the rank; by default estimated.
         groups: One sparse term for each of "entries", "rows" and "columns" that is named.
         segments: Adds a term that is sparse in segments: (m, n) labels from 0 to below m * n.
+
+    >>> matrix = torch.ones(40, 30)
+    >>> matrix[3] += torch.arange(30.0).cos()
+    >>> out = SAMF(rank=1, groups=("rows",))(matrix)
+    >>> int(out.sparse.norm(dim=1).argmax())
+    3
     """
 
     learnable = ("low_rank_noise", "sparse_noise")
@@ -68,11 +74,18 @@ class SAMF(Solver):
             raise ValueError(f"groups must be a tuple of some of {_GROUPS}, not {self.groups!r}")
 
     def prepare(self, problem: Problem) -> Tensor:
+        labels, shape = self.segments, problem.matrix.shape[-2:]
+        if labels is not None and labels.shape != shape:
+            raise ValueError(f"segments must be {tuple(shape)}, not {tuple(labels.shape)}")
+        if (
+            labels is not None
+            and ops.eager()
+            and (labels.min() < 0 or labels.max() >= shape.numel())
+        ):
+            raise ValueError(f"segments must hold labels from 0 to {shape.numel() - 1}")
         return active_columns(problem, self.rank).sum(-1)
 
     def start(self, problem: Problem) -> State:
-        if self.segments is not None and self.segments.shape != problem.matrix.shape[-2:]:
-            raise ValueError(f"segments {tuple(self.segments.shape)} must have the matrix's shape")
         zero = torch.zeros_like(problem.matrix)
         terms = (zero,) * len(self._groups())
         return State(zero, terms, problem.constant(1), ops.Spectrum.unknown(zero))
@@ -102,6 +115,11 @@ class SAMF(Solver):
 
     def parts(self, problem: Problem, state: State) -> tuple[Tensor, Tensor]:
         return state.low_rank, sum(state.terms[1:], state.terms[0])
+
+    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
+        """The change of L and of the noise level. Entries at the threshold flicker for ever."""
+        old, new = before.noise_variance.sqrt(), after.noise_variance.sqrt()
+        return problem.relative(after.low_rank - before.low_rank).hypot(new - old) / (1 + 30 * new)
 
     def _groups(self) -> list[str]:
         """Large groups come first, or single entries would take their outliers piece by piece."""

@@ -7,6 +7,7 @@ from torchlr.core import Decomposition, Layer, Problem, register
 from torchlr.ops.linalg import MATRIX
 from torchlr.solvers.bayesian.variational import Posterior, Variational, noise_weights
 from torchlr.solvers.bayesian.vbrpca import SparsePosterior, first_noise, infer_noise
+from torchlr.solvers.reweighted import observed_mean
 
 
 class State(NamedTuple):
@@ -37,6 +38,10 @@ class VBSE(Variational):
         rank: An upper bound on the rank; by default estimated.
         operator: R, of shape (m, p). An iteration then takes n m^2 (m + p) operations and
             n m (m + p) numbers, which suits some hundreds of rows.
+
+    >>> import torch
+    >>> VBSE.sources(VBSE(rank=1, operator=torch.eye(6, 9))(torch.ones(6, 4))).shape
+    torch.Size([9, 4])
     """
 
     learnable = ("relevance", "noise", "source_variance")
@@ -53,8 +58,12 @@ class VBSE(Variational):
         noise = first_noise(problem, misfit)
         variance = misfit**2 + noise
         if operator is not None:
+            # R S is dense, and has bent the start. It counts as noise until sources earn it.
+            noise = noise + 2 * observed_mean(problem, misfit**2)
             reach = operator.to(misfit).square().sum()
-            variance = ops.divide(variance.sum(-2, True), reach).expand(-1, operator.shape[1], -1)
+            variance = ops.divide(variance.sum(-2, True), 100 * reach).expand(
+                -1, operator.shape[1], -1
+            )
         sources = self._infer_sources(problem, misfit, variance, noise)
         posterior = Posterior.certain(factors, problem.mask is None)
         return State(posterior, *sources[:2], noise, problem.scale)
@@ -74,6 +83,10 @@ class VBSE(Variational):
 
     def outliers(self, problem: Problem, state: State, misfit: Tensor) -> Tensor:
         return self._measure(state.sources)
+
+    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
+        moved = self.significance(problem, self._measure(after.sources - before.sources))
+        return super().residual(problem, before, after).maximum(moved)
 
     @staticmethod
     def sources(result: Decomposition) -> Tensor:

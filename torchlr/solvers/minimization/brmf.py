@@ -16,7 +16,7 @@ class State(NamedTuple):
     sample: Factors
     rate: Tensor
     low_rank: Tensor
-    count: Tensor
+    sweeps: Tensor
 
 
 def draw_inverse_gaussian(centre: Tensor, rate: Tensor, normal: Tensor, uniform: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class BRMF(Refiner):
     """
 
     learnable = ("noise", "tail")
-    continuation = ("count",)
+    continuation = ("sweeps",)
 
     burn_in: int = 15
     tolerance: float = 3e-4
@@ -115,9 +115,9 @@ class BRMF(Refiner):
         left = draw_rows(target.addcmul(root, window(normals, 2)), weights, left, right, 2)
         target = target.addcmul(root, window(normals, 3))
         sample = Factors(left, draw_rows(target.mT, weights.mT, right, left, 3))
-        share = 1 / (state.count + 1 - self.burn_in).clamp_min(1)
+        share = 1 / (state.sweeps + 1 - self.burn_in).clamp_min(1)
         low_rank = torch.lerp(state.low_rank, sample.product(), share)
-        return State(sample, rate, low_rank, state.count + 1)
+        return State(sample, rate, low_rank, state.sweeps + 1)
 
     def factors(self, state: State) -> Factors:
         return state.sample

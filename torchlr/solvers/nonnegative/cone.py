@@ -11,6 +11,7 @@ from torchlr.core import Problem
 from torchlr.solvers.estimates import Factors
 from torchlr.solvers.reweighted import Refiner, Start
 
+CLOSING = 0.9  # the factor per iteration on the gap of `feasible_start`
 Prox = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -32,6 +33,19 @@ def coordinate_sweep(
     return torch.stack(columns, -1)
 
 
+def _normal_equations(other: Tensor, whole: Factors) -> tuple[Tensor, Tensor]:
+    return whole.left @ (whole.right.mT @ other), ops.gram(other)[:, None]
+
+
+def _damped_fit(rows: Tensor, other: Tensor, whole: Factors) -> Tensor:
+    """Least squares that leaves alone what the data barely decide, as when the rank is too high."""
+    target, normal = _normal_equations(other, whole)
+    normal = normal[:, 0]
+    diagonal = normal.diagonal(dim1=-2, dim2=-1)
+    damping = 3e-3 * diagonal + 1e-4 * diagonal.amax(-1, keepdim=True)
+    return rows + (target - rows @ normal) @ ops.inverse(normal + damping.diag_embed())
+
+
 def nonnegative_factors(factors: Factors) -> Factors:
     """Non-negative factors of about the same product, without forming it.
 
@@ -47,9 +61,12 @@ def nonnegative_factors(factors: Factors) -> Factors:
     )
     left, right = (torch.where(positive >= negative, x, -x).relu() for x in whole)
     # Alternating least squares. Reflecting negative entries halfway enters the cone much sooner.
-    for slope in [-0.5] * 20 + [0.0] * 2:
-        left = F.leaky_relu(whole.left @ (ops.pseudo_inverse(right) @ whole.right).mT, slope)
-        right = F.leaky_relu(whole.right @ (ops.pseudo_inverse(left) @ whole.left).mT, slope)
+    for _ in range(20):
+        left = F.leaky_relu(_damped_fit(left, right, whole), -0.5)
+        right = F.leaky_relu(_damped_fit(right, left, whole.transposed()), -0.5)
+    for _ in range(2):
+        left = coordinate_sweep(left, *_normal_equations(right, whole))
+        right = coordinate_sweep(right, *_normal_equations(left, whole.transposed()))
     return Factors(left, right)
 
 
@@ -64,3 +81,14 @@ class NonNegative(Refiner):
                 f" {lowest:.3g}; clamp it at zero, or use a solver of another family"
             )
         return super().prepare(problem)
+
+    def feasible_start(self, problem: Problem) -> tuple[Factors, Tensor]:
+        """Non-negative factors near the robust fit, and how far the worst row is off.
+
+        Unless the loss allows for this gap, rows that the constraint moved pass for outliers.
+        """
+        fit = problem.setup.factors
+        factors = nonnegative_factors(fit)
+        return factors, ops.norm(factors.product() - fit.product(), -1).amax(
+            -2, keepdim=True
+        ) / problem.columns**0.5

@@ -6,13 +6,14 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.solvers.estimates import Factors
-from torchlr.solvers.nonnegative.cone import NonNegative, nonnegative_factors
+from torchlr.solvers.nonnegative.cone import CLOSING, NonNegative
 from torchlr.solvers.reweighted import deviation
 
 
 class State(NamedTuple):
     factors: Factors
-    count: Tensor
+    sweeps: Tensor
+    gap: Tensor
 
 
 @register("mahnmf", family="Non-negative")
@@ -37,7 +38,7 @@ class MahNMF(NonNegative):
     """
 
     learnable = ("smoothing", "step")
-    continuation = ("count",)
+    continuation = ("sweeps", "gap")
 
     smoothing: float = 5.0
     inner_steps: int = 5
@@ -47,15 +48,16 @@ class MahNMF(NonNegative):
         self.require_positive("smoothing", "inner_steps")
 
     def start(self, problem: Problem) -> State:
-        return State(nonnegative_factors(problem.setup.factors), problem.constant(1))
+        factors, gap = self.feasible_start(problem)
+        return State(factors, problem.constant(1), gap)
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
-        width = self.smoothing * layer.gain("smoothing") / state.count
-        width = width * deviation(problem, state.factors.misfit(problem))
+        width = self.smoothing * layer.gain("smoothing") / state.sweeps
+        width = width * (deviation(problem, state.factors.misfit(problem)) + state.gap)
         left, right = state.factors
         left = self._descend(problem, left, right, width, layer, turned=False)
         right = self._descend(problem, right, left, width, layer, turned=True)
-        return State(Factors(left, right), state.count + 1)
+        return State(Factors(left, right), state.sweeps + 1, CLOSING * state.gap)
 
     def factors(self, state: State) -> Factors:
         return state.factors

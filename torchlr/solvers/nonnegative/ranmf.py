@@ -6,13 +6,14 @@ from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.penalties import log_threshold
 from torchlr.solvers.estimates import Factors
-from torchlr.solvers.nonnegative.cone import NonNegative, coordinate_sweep, nonnegative_factors
+from torchlr.solvers.nonnegative.cone import CLOSING, NonNegative, coordinate_sweep
 from torchlr.solvers.reweighted import deviation
 
 
 class State(NamedTuple):
     factors: Factors
     sparse: Tensor
+    gap: Tensor
 
 
 @register("ranmf", family="Non-negative")
@@ -38,6 +39,7 @@ class RANMF(NonNegative):
 
     learnable = ("threshold", "rank_weight")
     prunes = True
+    continuation = ("gap",)
 
     threshold: float = 2.5
     rank_weight: float = 0.1
@@ -47,15 +49,15 @@ class RANMF(NonNegative):
         self.require_positive("threshold", "rank_weight")
 
     def start(self, problem: Problem) -> State:
-        left, right = nonnegative_factors(problem.setup.factors)
+        (left, right), gap = self.feasible_start(problem)
         peak = right.amax(-2, keepdim=True)
-        return State(Factors(left * peak, ops.divide(right, peak)), 0 * problem.matrix)
+        return State(Factors(left * peak, ops.divide(right, peak)), 0 * problem.matrix, gap)
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         left, right = state.factors
         misfit = state.factors.misfit(problem)
         noise = deviation(problem, misfit)
-        threshold = noise * self.threshold * layer.gain("threshold")
+        threshold = (noise + state.gap) * self.threshold * layer.gain("threshold")
         sparse = log_threshold(misfit, threshold, 2 * threshold)
         rest = misfit - sparse
 
@@ -73,7 +75,7 @@ class RANMF(NonNegative):
         normal = ops.gram(fitted)[:, None]
         for _ in range(3):
             right = coordinate_sweep(right, target, normal, lambda column, _: column.clamp(0, 1))
-        return State(Factors(fitted, right), sparse)
+        return State(Factors(fitted, right), sparse, CLOSING * state.gap)
 
     def factors(self, state: State) -> Factors:
         return state.factors

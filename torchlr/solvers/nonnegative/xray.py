@@ -40,6 +40,11 @@ class XRay(NonNegative):
         rank: The number of anchors; by default the estimated rank.
         robust: Use the l1 loss.
         refit: Let the right factor move away from the anchor rows.
+
+    >>> mixtures = torch.tensor([[0.5, 0.5], [1.0, 0.0], [0.2, 0.8], [0.0, 1.0]])
+    >>> spectra = torch.tensor([[3.0, 1.0, 0.0, 1.0], [0.0, 1.0, 2.0, 4.0]])
+    >>> sorted(XRay.anchors(XRay(rank=2, robust=False)(mixtures @ spectra)).tolist())
+    [1, 3]
     """
 
     learnable = ("step",)

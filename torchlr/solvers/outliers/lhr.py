@@ -41,8 +41,8 @@ class LHR(Lagrangian):
 
     Args:
         sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
-        knee: delta_S, in multiples of the median size of an entry; delta_L is
-            `sqrt(max(m, n))` times as large. A large knee gives principal component pursuit.
+        knee: delta_S, in robust deviations of the matrix; delta_L is
+            `4 sqrt(max(m, n))` times as large. A large knee gives principal component pursuit.
         growth: The factor on the penalty per iteration.
     """
 
@@ -50,8 +50,8 @@ class LHR(Lagrangian):
     takes_mask = symmetric = True
 
     sparse_weight: float | None = None
-    knee: float = 2.0
-    growth: float = 1.25
+    knee: float = 1.0
+    growth: float = 1.15
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,13 +72,13 @@ class LHR(Lagrangian):
         weight, spectral_norm, size = problem.setup
         penalty, knee = state.penalty * layer.gain("penalty"), size * self.knee * layer.gain("knee")
         shifted = problem.matrix.addcmul(state.dual, 1 / penalty)
-        spectral_knee = knee * max(problem.rows, problem.columns) ** 0.5 * 4
+        cuts = weight * layer.gain("sparse_weight") * knee / penalty / (state.sparse.abs() + knee)
+        sparse = ops.soft_threshold(shifted - state.low_rank, problem.observed(cuts))
+        spectral_knee = 4 * knee * max(problem.rows, problem.columns) ** 0.5
         cuts = spectral_knee / penalty / (state.spectrum.values[:, None] + spectral_knee)
         low_rank, spectrum = ops.shrink_spectrum(
-            shifted - state.sparse, ops.soft_shrinkage(cuts), state.spectrum
+            shifted - sparse, ops.soft_shrinkage(cuts), state.spectrum
         )
-        cuts = weight * layer.gain("sparse_weight") * knee / penalty / (state.sparse.abs() + knee)
-        sparse = ops.soft_threshold(shifted - low_rank, problem.observed(cuts))
         dual = state.dual.addcmul(problem.matrix - low_rank - sparse, penalty)
         ceiling = 0.5 / (torch.finfo(dual.dtype).eps * spectral_norm)
         return State(low_rank, sparse, dual, (penalty * self.growth).minimum(ceiling), spectrum)

@@ -34,7 +34,7 @@ class SpaCorr(Solver):
     Choose it: for noisy data whose clean entries have a known bound, as pixels do.
 
     Departures: exact minimisation over S and L in turn is sped up by momentum on L, and by a mu
-    that halves from a large start.
+    that falls from a large start. The residual is the change of L over the threshold on S.
 
     Args:
         bound: b, in the input's units; by default none.
@@ -49,7 +49,7 @@ class SpaCorr(Solver):
     bound: float | None = None
     sparse_weight: float | None = None
     smoothing: float | None = None
-    tolerance: float = 1e-4
+    tolerance: float = 5e-3
     max_iterations: int = 200
 
     def __post_init__(self) -> None:
@@ -60,7 +60,7 @@ class SpaCorr(Solver):
         weight = pcp_weight(problem, self.sparse_weight)
         if self.smoothing is not None:
             return Setup(weight, self.smoothing / problem.scale)
-        return Setup(weight, noise_level(problem).clamp_min(1e-4) / pcp_weight(problem))
+        return Setup(weight, noise_level(problem).clamp_min(3e-4) / pcp_weight(problem))
 
     def start(self, problem: Problem) -> State:
         zero = torch.zeros_like(problem.matrix)
@@ -69,7 +69,7 @@ class SpaCorr(Solver):
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         matrix, smoothing = problem.matrix, state.smoothing * layer.gain("smoothing")
-        ahead = torch.lerp(state.low_rank, state.previous, -0.5 * layer.gain("momentum"))
+        ahead = torch.lerp(state.low_rank, state.previous, -0.7 * layer.gain("momentum"))
         cut = smoothing * problem.setup.weight * layer.gain("sparse_weight")
         clean = matrix.clamp(ahead - cut, ahead + cut)  # A minus the soft-thresholded misfit
         if self.bound is not None:
@@ -77,9 +77,13 @@ class SpaCorr(Solver):
         low_rank, spectrum = ops.shrink_spectrum(
             problem.filled(clean, ahead), ops.soft_shrinkage(smoothing), state.spectrum
         )
-        smoothing = (0.7 * state.smoothing).maximum(problem.setup.smoothing)
+        # L moves by about mu per iteration at most, so mu must not fall before L has caught up.
+        moved = 0.5 * ops.norm(low_rank - state.low_rank)
+        smoothing = moved.clamp(0.7 * state.smoothing, state.smoothing)
+        smoothing = smoothing.maximum(problem.setup.smoothing)
         return State(low_rank, state.low_rank, matrix - clean, smoothing, spectrum)
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
         cooling = before.smoothing / problem.setup.smoothing - 1
-        return problem.relative(after.low_rank - before.low_rank) + cooling
+        cut = before.smoothing * problem.setup.weight
+        return problem.relative(after.low_rank - before.low_rank) / cut + cooling

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.solvers.estimates import Factors
-from torchlr.solvers.reweighted import LEAST_DEVIATION, Refiner, deviation
+from torchlr.solvers.reweighted import LEAST_DEVIATION, Centred, deviation, with_mean
 
 _DIMS = {"entries": None, "columns": -2, "rows": -1}
 
@@ -19,7 +19,7 @@ class State(NamedTuple):
 
 
 @register("spactrl", family="Other outlier models")
-class SpaCtrl(Refiner):
+class SpaCtrl(Centred):
     """Robust PCA with sparsity control: a mean, an orthonormal basis and a lasso on the outliers.
 
     Objective: `|A - m 1^T - U P^T - S|_F^2 + lambda sum_g |S_g|_2` subject to `U^T U = I`, where
@@ -53,10 +53,8 @@ class SpaCtrl(Refiner):
             raise ValueError(f"group must be one of {tuple(_DIMS)}, not {self.group!r}")
 
     def start(self, problem: Problem) -> State:
-        left, right = problem.setup.factors
-        centre, basis = right.mean(-2, keepdim=True), ops.orthonormalize(left)
-        scores = (right - centre) @ (left.mT @ basis)
-        return State(left @ centre.mT, basis, scores, torch.zeros_like(problem.matrix))
+        mean, (basis, scores) = self.centred_start(problem)
+        return State(mean, basis, scores, torch.zeros_like(problem.matrix))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         misfit = self.factors(state).misfit(problem)
@@ -72,8 +70,7 @@ class SpaCtrl(Refiner):
         return State(state.mean + shift, basis, scores, sparse)
 
     def factors(self, state: State) -> Factors:
-        right = torch.nn.functional.pad(state.scores, (1, 0), value=1.0)
-        return Factors(torch.cat([state.mean, state.basis], -1), right)
+        return with_mean(state.mean, Factors(state.basis, state.scores))
 
     def outliers(self, problem: Problem, state: State, misfit: Tensor) -> Tensor:
         return state.sparse

@@ -1,0 +1,144 @@
+import pytest
+import torch
+
+from torchlr import get_solver
+from torchlr.data import planted_matrix
+from torchlr.solvers.bayesian.samf import empirical_bayes_shrinkage
+from torchlr.solvers.bayesian.variational import Posterior, Rows
+from torchlr.solvers.minimization.brmf import draw_inverse_gaussian
+
+
+def gaussian(*shape, seed=1):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def uniform(*shape, seed=2):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def error(estimate, truth):
+    return float((estimate - truth).norm() / truth.norm())
+
+
+@pytest.mark.parametrize("name", ["brpca", "vbrpca", "mog-rpca", "vbse", "samf"])
+def test_a_generous_rank_is_pruned(name):
+    matrix, truth, _ = planted_matrix(100, 80, rank=3, outliers=0.1, noise=0.05)
+    low_rank = get_solver(name, rank=8)(matrix).low_rank
+    assert error(low_rank, truth) < 0.02
+    assert torch.linalg.matrix_rank(low_rank, rtol=1e-3) == 3
+
+
+@pytest.mark.parametrize("name", ["brpca", "fvbrpca", "mog-rpca", "lrmf-mog", "samf"])
+def test_noise_is_told_from_outliers(name):
+    matrix, truth, sparse = planted_matrix(100, 80, rank=3, outliers=0.1, noise=0.02)
+    out = get_solver(name)(matrix)
+    assert error(out.sparse, sparse) < 0.03
+    assert 0.015 < out.noise.std() < 0.022
+    assert error(out.low_rank, truth) < 0.01
+
+
+@pytest.mark.parametrize("name", ["mog-rpca", "lrmf-mog"])
+def test_mixed_noise_is_fitted_better_than_by_l1(name):
+    matrix, truth, _ = planted_matrix(120, 100, rank=3, outliers=0.1)
+    matrix = matrix + gaussian(120, 100) * torch.where(uniform(120, 100) < 0.5, 0.01, 0.3)
+    mixture, laplace = (error(get_solver(n)(matrix).low_rank, truth) for n in (name, "prmf"))
+    assert mixture < 0.5 * laplace
+
+
+def test_brpca_learns_each_columns_noise():
+    matrix = planted_matrix(300, 40, rank=2).matrix
+    levels = torch.linspace(0.02, 0.1, 40)
+    noise = get_solver("brpca")(matrix + gaussian(300, 40) * levels).noise
+    torch.testing.assert_close(noise.std(0), levels, rtol=0.35, atol=0)
+
+
+def test_brpca_follows_a_faint_object_through_frames():
+    truth = planted_matrix(400, 30, rank=1).low_rank
+    shapes = torch.zeros(20, 20, 30)
+    for t in range(30):
+        shapes[7:13, t // 2 : t // 2 + 6, t] = 1
+    shapes = shapes.flatten(0, 1)
+    matrix = truth + 0.15 * shapes + 0.04 * gaussian(400, 30)
+    solver = get_solver("brpca", rank=1)
+    plain, markov = (
+        error(solver(matrix, frame_shape=s).sparse, 0.15 * shapes) for s in (None, (20, 20))
+    )
+    assert markov < 0.95 * plain
+
+
+def test_samf_separates_broken_rows_and_columns():
+    matrix, truth, _ = planted_matrix(80, 100, rank=3, noise=0.05)
+    matrix[5] += 3 * gaussian(100)
+    matrix[:, 7] += 3 * gaussian(80, seed=3)
+    out = get_solver("samf", groups=("entries", "rows", "columns"))(matrix)
+    columns, rows, _ = (term[0] for term in out.state.variables.terms)
+    assert rows.any(1).nonzero().flatten().tolist() == [5]
+    assert columns.any(0).nonzero().flatten().tolist() == [7]
+    assert error(out.low_rank[6:, 8:], truth[6:, 8:]) < 0.03
+
+
+def test_samf_segments_that_are_rows_equal_the_row_term():
+    matrix = planted_matrix(30, 20, noise=0.05).matrix
+    matrix[5] += 5 * gaussian(20)
+    labels = torch.arange(30)[:, None].expand(30, 20)
+    by_label = get_solver("samf", segments=labels)(matrix)
+    by_name = get_solver("samf", groups=("rows", "entries"))(matrix)
+    torch.testing.assert_close(by_label.sparse, by_name.sparse, rtol=1e-3, atol=1e-3)
+
+
+def test_empirical_bayes_shrinkage_is_where_variational_updates_settle():
+    value, short, long = 12.0, 5, 20
+    a = b = value**0.5
+    var_a = var_b = 0.1
+    for _ in range(500):
+        var_a = 1 / (b**2 + short * var_b + long / (a**2 + long * var_a))
+        a = var_a * value * b
+        var_b = 1 / (a**2 + long * var_a + short / (b**2 + short * var_b))
+        b = var_b * value * a
+    factor = empirical_bayes_shrinkage(torch.tensor(value**2), torch.tensor(1.0), short, long)
+    assert float(factor) * value == pytest.approx(a * b, rel=1e-4)
+
+
+def test_vbse_recovers_compressed_outliers():
+    truth = planted_matrix(30, 60, rank=2).low_rank
+    operator = gaussian(30, 45) / 30**0.5
+    sources = 3 * gaussian(45, 60, seed=3) * (uniform(45, 60) < 0.05)
+    matrix = truth + operator @ sources
+    solver = get_solver("vbse", rank=2, operator=operator)
+    out = solver(matrix)
+    assert error(solver.sources(out), sources) < 0.05
+    assert error(out.low_rank, truth) < 0.1 * error(
+        get_solver("vbse", rank=2)(matrix).low_rank, truth
+    )
+
+
+def test_entry_variances_match_sampling():
+    roots = 0.3 * gaussian(2, 4, 2, 2)
+    means = gaussian(2, 4, 2, seed=3)
+    posterior = Posterior(
+        *(Rows(m[None], (r @ r.mT)[None]) for m, r in zip(means, roots, strict=True))
+    )
+    left, right = (means + (roots @ gaussian(20000, 2, 4, 2, 1, seed=4))[..., 0]).unbind(1)
+    torch.testing.assert_close(
+        posterior.variances()[0], (left @ right.mT).var(0), rtol=0.06, atol=0
+    )
+
+
+def test_inverse_gaussian_draws_have_the_right_moments():
+    centre, rate = torch.tensor(0.5), torch.tensor(3.0)
+    draws = 1 / draw_inverse_gaussian(centre, rate, gaussian(200000), uniform(200000))
+    assert float(draws.mean()) == pytest.approx(2, rel=0.01)
+    assert float(draws.var()) == pytest.approx(2**3 / 3, rel=0.04)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("samf", {"groups": "rows"}),
+        ("samf", {"segments": torch.zeros(2, 2)}),
+        ("vbse", {"operator": torch.eye(3)}),
+    ],
+)
+def test_bad_options_are_named(name, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        get_solver(name, **options)(torch.ones(5, 4))
