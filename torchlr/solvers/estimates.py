@@ -20,7 +20,7 @@ _ENTRY_SAMPLE = 2**14
 _LINE_SAMPLE = 48
 _RANK_SAMPLE = 512  # of the shorter side; twice as many of the longer
 _GAP = 1.4
-_SPARE = 5
+_SPARE = 4
 
 
 class Factors(NamedTuple):
@@ -119,7 +119,7 @@ def _clip_misfit(misfit: Tensor) -> Tensor:
 def rank_at_gap(values: Tensor, shape: tuple[int, ...], admissible: Tensor | None = None) -> Tensor:
     """The rank (..., 1) that singular values (..., k) suggest: at most k / 2, and at least 1.
 
-    It is the last clear gap above the noise (Gavish and Donoho's threshold), or else the widest.
+    It is the last clear gap above Gavish and Donoho's noise threshold, or else the count above it.
     `admissible` (..., k / 2) rules ranks out.
     """
     half, aspect = values.shape[-1] // 2, min(shape[-2:]) / max(shape[-2:])
@@ -128,18 +128,25 @@ def rank_at_gap(values: Tensor, shape: tuple[int, ...], admissible: Tensor | Non
     values = values.detach()
     values = values.maximum(1e-5 * values[..., :1])
     gaps = ops.divide(values[..., :half], values[..., 1 : half + 1])
-    gaps = gaps if admissible is None else gaps * admissible
     noise = (0.56 * aspect**3 - 0.95 * aspect**2 + 1.82 * aspect + 1.43) * values[..., half, None]
-    clear = (gaps > _GAP) & (values[..., :half] > noise)
-    last = (clear * torch.arange(1, half + 1, device=values.device)).amax(-1, keepdim=True)
-    return last.maximum(gaps.argmax(-1, keepdim=True) + 1)
+    ranks = torch.arange(1, half + 1, device=values.device) * (values[..., :half] > noise)
+    ranks = ranks if admissible is None else ranks * admissible
+    at_gap = (ranks * (gaps > _GAP)).amax(-1, keepdim=True)
+    return torch.where(at_gap > 0, at_gap, ranks.amax(-1, keepdim=True)).clamp_min(1)
 
 
-def _spread_out(vectors: Tensor) -> Tensor:
-    """Per rank, whether no line has a direction nearly to itself, as an outlier would."""
-    leverage = (unit_columns(vectors) ** 2).cumsum(-1).amax(-2, keepdim=True)
-    ranks = torch.arange(1, vectors.shape[-1] + 1, device=vectors.device)
-    return leverage < (0.25 + (2 * ranks + 10) / vectors.shape[-2]).clamp_max(0.9)
+def _spread_out(left: Tensor, right: Tensor) -> Tensor:
+    """Per rank, whether its components reach many entries, unlike those that fit a few outliers."""
+    ranks = torch.arange(1, left.shape[-1] + 1, device=left.device)
+    shared, kurtosis = [], []
+    for vectors in (left, right):
+        shares, size = unit_columns(vectors) ** 2, vectors.shape[-2]
+        leverage = shares.cumsum(-1).amax(-2, keepdim=True)
+        shared.append(leverage < (0.25 + (2 * ranks + 10) / size).clamp_max(0.9))
+        kurtosis.append(size * (shares**2).sum(-2, keepdim=True))
+    # Gaussian vectors give 9. Any component is wide enough that reaches 150 entries.
+    limit = max(18, left.shape[-2] * right.shape[-2] / 150)
+    return shared[0] & shared[1] & (kurtosis[0] * kurtosis[1] < limit)
 
 
 def estimate_rank(problem: Problem) -> Tensor:
@@ -162,7 +169,7 @@ def estimate_rank(problem: Problem) -> Tensor:
         values = ops.sqrt(energies.flip(-1)).to(matrix)[..., None, :]
         right = vectors.flip(-1)[..., :half].to(matrix)
         left = cleaned @ right
-        rank = rank_at_gap(values, matrix.shape, _spread_out(left) & _spread_out(right))
+        rank = rank_at_gap(values, matrix.shape, _spread_out(left, right))
         if remaining:
             fit = left @ (right * (torch.arange(half, device=rank.device) < rank)).mT
             rest = _clip_misfit(matrix - fit if mask is None else (matrix - fit) * mask)
@@ -179,6 +186,11 @@ def active_columns(problem: Problem, rank: int | Tensor | None = None) -> Tensor
     widest = max(min(shorter, _RANK_SAMPLE) // 2, 1)
     width = min(int(rank.max()), widest) if ops.eager() else widest
     return (torch.arange(width, device=rank.device) < rank).to(problem.matrix)
+
+
+def one_more(problem: Problem, active: Tensor) -> Tensor:
+    """`active` with one more column in use, as far as the matrix has one."""
+    return F.pad(active, (1, 0), value=1.0)[..., : min(problem.rows, problem.columns)]
 
 
 def partial_svd(matrix: Tensor, active: Tensor, seed: int, near: Factors | None = None) -> Factors:
@@ -203,10 +215,29 @@ def partial_svd(matrix: Tensor, active: Tensor, seed: int, near: Factors | None 
     return Factors(left * values[..., None, :] * active, block @ rotation * active)
 
 
-def spectral_start(problem: Problem, active: Tensor, gain: Tensor | float = 1.0) -> Factors:
-    """`partial_svd` of the winsorized matrix; `gain` multiplies the level that it is clipped at."""
-    left, right = partial_svd(winsorize(problem.matrix, 2.0 * gain), active, problem.seed)
-    return Factors(left / problem.share_observed(), right)
+def spectral_start(
+    problem: Problem, active: Tensor, gain: Tensor | float = 1.0, retries: int = 3
+) -> Factors:
+    """`partial_svd` of the winsorized matrix; `gain` multiplies the level that it is clipped at.
+
+    Components that do not stand clear of the rest may be outliers. They are sought again, up to
+    `retries` times, in the clipped misfit of the clear ones.
+    """
+    wider, width = one_more(problem, active), active.shape[-1]
+    matrix = winsorize(problem.matrix, 2.0 * gain)
+    left, right = partial_svd(matrix, wider, problem.seed)
+    factors = Factors(left / problem.share_observed(), right)
+    for _ in range(retries):
+        values = F.pad(ops.norm(factors.left.detach(), -2), (0, 1))
+        clear = values[..., :width] >= _GAP * values.gather(-1, active.sum(-1, True).long())
+        doubt = (active > clear).any(-1, keepdim=True) & clear[..., :1]
+        if ops.eager() and matrix.is_cpu and not doubt.any():
+            break
+        known = Factors(factors.left[..., :width] * clear * active, factors.right[..., :width])
+        rest = _clip_misfit(known.misfit(problem)) * completion_step(problem)
+        again = partial_svd(known.product() + rest, wider, problem.seed)
+        factors = Factors(*(torch.where(doubt, *pair) for pair in zip(again, factors, strict=True)))
+    return Factors(*(x[..., :width] * active for x in factors))
 
 
 def completion_step(problem: Problem) -> Tensor:
@@ -221,7 +252,7 @@ def least_squares_sweep(factors: Factors, correction: Tensor) -> Factors:
     return Factors(basis, right @ (left.mT @ basis) + (basis.mT @ correction).mT)
 
 
-def robust_fit(problem: Problem, rank: int | None = None, rounds: int = 4) -> Factors:
+def robust_fit(problem: Problem, rank: int | Tensor | None = None, rounds: int = 4) -> Factors:
     """A low-rank fit that outliers barely move: `spectral_start`, then `rounds` Huber sweeps."""
     factors = spectral_start(problem, active_columns(problem, rank))
     for _ in range(rounds):

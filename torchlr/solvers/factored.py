@@ -62,15 +62,36 @@ def worst_deviation(misfit: Tensor) -> Tensor:
     return rows.amax(MATRIX, keepdim=True).maximum(columns.amax(MATRIX, keepdim=True))
 
 
+def _single_number(threshold: Tensor, misfit: Tensor) -> bool:
+    """Whether kernels that take a Python number apply: they are several times as fast."""
+    tracked = ops.differentiating(threshold) or ops.differentiating(misfit)
+    return not tracked and misfit.is_cpu and threshold.numel() == 1
+
+
+def clipped(misfit: Tensor, threshold: Tensor) -> Tensor:
+    """What a soft threshold leaves."""
+    if _single_number(threshold, misfit):
+        return misfit.clamp(-float(threshold.detach()), float(threshold.detach()))
+    return misfit.clamp(-threshold, threshold)
+
+
 def within(misfit: Tensor, threshold: Tensor) -> Tensor:
     """What a hard threshold leaves, with a straight-through gradient for the threshold."""
+    if _single_number(threshold, misfit):
+        bound = float(threshold.detach().nextafter(threshold.detach() * 2 + 1))
+        return torch.ops.aten.hardtanh_backward(misfit, misfit, -bound, bound)
     return misfit - ops.hard_threshold(misfit, threshold, softness=0.1)
 
 
 def peak_ratio(factors: Factors) -> Tensor:
     """Half of mu r / sqrt(m n): a bound on L's entries over its norm, for orthogonal columns."""
-    left, right = (ops.norm(unit_columns(x.detach()), -1).amax(-2, keepdim=True) for x in factors)
+    left, right = (ops.norm(unit_columns(x), -1).amax(-2, keepdim=True) for x in factors)
     return left * right / 2
+
+
+def largest_entry(factors: Factors) -> Tensor:
+    """Half of a bound on the entries of L = (U diag(s)) V^T."""
+    return peak_ratio(factors) * ops.norm(factors.left[..., :1])
 
 
 def tangent_step(
@@ -129,3 +150,22 @@ class Shrinking(Factored):
         super().__post_init__()
         if not 0 <= self.decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, not {self.decay}")
+
+
+class Alternating(Shrinking):
+    """Alternating projections, whose state has a hard `threshold` and the `gap` that it leaves.
+
+    They stop on `|A - L - S| / |A|`, so S ends up with any dense noise.
+    """
+
+    learnable = ("threshold", "step")
+    continuation = ("pace", "threshold")
+    symmetric = True
+
+    def residual(self, problem: Problem, before: Any, after: Any) -> Tensor:
+        return after.gap
+
+    def parts(self, problem: Problem, state: Any) -> tuple[Tensor, Tensor]:
+        low_rank = state.factors.product()
+        misfit = problem.matrix - low_rank
+        return low_rank, misfit - within(misfit, state.threshold)

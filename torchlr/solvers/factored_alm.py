@@ -19,7 +19,7 @@ from torchlr.solvers.factored import Factored, distance, times_left, times_right
 
 
 class Split(NamedTuple):
-    """`dual` lies within [-1, 1], `threshold` is one over the penalty, `gap` is the infeasibility."""
+    """`dual` is within [-1, 1], `threshold` is one over the penalty, `gap` the infeasibility."""
 
     factors: Factors
     dual: Tensor
@@ -53,6 +53,7 @@ class FactoredLagrangian(Factored):
 
     learnable: ClassVar[tuple[str, ...]] = ("penalty", "dual_step")
     continuation = ("threshold",)
+    retries: ClassVar[int] = 3
 
     growth: float = 1.2
     max_iterations: int = 200
@@ -74,13 +75,8 @@ class FactoredLagrangian(Factored):
         return Factors(unit_columns(factors.left), factors.right * ops.norm(factors.left, -2))
 
     def start(self, problem: Problem) -> Split:
-        factors = spectral_start(problem, problem.setup)
+        factors = spectral_start(problem, problem.setup, retries=self.retries)
         threshold = 2 * worst_deviation(factors.misfit(problem))
-        # The first shrinkage must spare the weakest component.
-        values = ops.norm(factors.left, -2)
-        weakest = torch.where(problem.setup > 0, values, values[..., :1]).amin(-1, keepdim=True)
-        bearable = weakest / (2 * self.nuclear_weight(problem, Layer(0, {})) + 1e-6)
-        threshold = bearable.clamp(0.1 * threshold, threshold)
         return self.first_state(problem, self.gauge(factors), threshold)
 
     def first_state(self, problem: Problem, factors: Factors, threshold: Tensor) -> Split:
@@ -121,6 +117,7 @@ class FactoredPursuit(FactoredLagrangian):
     """A `FactoredLagrangian` with a penalty on L, so that `rank` need only bound the true rank."""
 
     learnable = ("penalty", "dual_step", "sparse_weight")
+    retries = 1  # spare components are expected, and the penalty removes them
 
     sparse_weight: float | None = None
 

@@ -13,7 +13,15 @@ from torchlr.solvers.estimates import (
     robust_deviation,
     spectral_start,
 )
-from torchlr.solvers.factored import Shrinking, check_share, largest_move, within, worst_deviation
+from torchlr.solvers.factored import (
+    Shrinking,
+    check_share,
+    clipped,
+    largest_entry,
+    largest_move,
+    within,
+    worst_deviation,
+)
 
 _NOISE_ALLOWANCE = 300  # at the default tolerance, a change of 0.3% of the threshold is negligible
 
@@ -35,6 +43,7 @@ class Thresholded(Shrinking):
     learnable: ClassVar[tuple[str, ...]] = ("threshold", "step")
     continuation = ("margin",)
     hard: ClassVar[bool] = False  # whether the threshold's exact derivative is zero
+    forgetful: ClassVar[bool] = False  # whether an entry past the threshold stops pulling on L
     deviations: ClassVar[float] = 1.345  # Huber's choice, 95% efficient under Gaussian noise
     caution: ClassVar[float] = 4.0  # the margin over the largest move
 
@@ -50,7 +59,7 @@ class Thresholded(Shrinking):
 
     def inliers(self, misfit: Tensor, threshold: Tensor) -> Tensor:
         """A - L - S; by default S is soft-thresholded."""
-        return misfit.clamp(-threshold, threshold)
+        return clipped(misfit, threshold)
 
     def final_threshold(self, problem: Problem, misfit: Tensor) -> Tensor:
         """The threshold once L has settled."""
@@ -63,7 +72,10 @@ class Thresholded(Shrinking):
 
     def start(self, problem: Problem) -> Annealed:
         factors = self.first_factors(problem)
-        margin = 2 * worst_deviation(factors.misfit(problem))
+        if self.forgetful:
+            margin = largest_entry(factors)
+        else:
+            margin = 2 * worst_deviation(factors.misfit(problem))
         return Annealed(factors, margin, margin)
 
     def step(self, problem: Problem, state: Annealed, layer: Layer) -> Annealed:
@@ -93,7 +105,7 @@ class Thresholded(Shrinking):
 class Trimmed(Thresholded):
     """A `Thresholded` solver whose S takes the largest entries of A - L whole."""
 
-    hard = True
+    hard = forgetful = True
     deviations = 3.0
     caution = 6.0
 

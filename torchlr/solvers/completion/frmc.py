@@ -41,6 +41,7 @@ class FRMC(FactoredPursuit):
         sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
         growth: The factor on the penalty per iteration.
 
+    >>> import torch
     >>> out = FRMC()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40

@@ -62,8 +62,8 @@ class MAMC(Lagrangian, Pursuit):
     learnable = ("penalty", "sparse_weight", "dual_step")
     symmetric = False
 
-    growth: float = 1.5
-    motion: float = 3.0
+    growth: float = 1.3
+    motion: float = 4.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

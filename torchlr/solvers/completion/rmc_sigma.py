@@ -27,12 +27,13 @@ class RMCSigma(Thresholded):
         threshold: Sigma, in the input's units; by default from the noise level.
         decay: The least share of sigma that one iteration keeps.
 
+    >>> import torch
     >>> out = RMCSigma()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40
     """
 
-    symmetric = stationary = True
+    symmetric = stationary = forgetful = True
     deviations = 2.985  # 95% efficient under Gaussian noise
     caution = 8.0
 

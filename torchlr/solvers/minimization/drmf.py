@@ -27,6 +27,7 @@ class DRMF(Trimmed):
         threshold: The least size of an outlier, in the input's units.
         decay: The least share of the threshold that one iteration keeps.
 
+    >>> import torch
     >>> out = DRMF()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40

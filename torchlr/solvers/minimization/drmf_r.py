@@ -26,6 +26,7 @@ class DRMFR(ColumnTrimming):
         outliers: The share of columns to set aside; by default those 2.5 times as far from the
             subspace as the median.
 
+    >>> import torch
     >>> matrix = torch.ones(50, 40)
     >>> matrix[:, 7] = torch.arange(50.0).cos()
     >>> DRMFR()(matrix).sparse.any(0).nonzero().tolist()

@@ -29,10 +29,13 @@ class RegL1ALM(FactoredPursuit):
         growth: The factor on the penalty per iteration.
         sweeps: The updates of U and V per iteration.
 
+    >>> import torch
     >>> out = RegL1ALM()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40
     """
+
+    retries = 3
 
     sparse_weight: float | None = 1e3
     sweeps: int = 2

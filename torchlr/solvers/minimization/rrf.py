@@ -24,6 +24,7 @@ class RRF(Thresholded):
         threshold: Tau, in the input's units; by default from the noise level.
         decay: The least share of the threshold that one iteration keeps.
 
+    >>> import torch
     >>> out = RRF()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40

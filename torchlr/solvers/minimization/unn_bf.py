@@ -26,6 +26,7 @@ class UNNBF(FactoredPursuit):
         sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
         growth: The factor on the penalty per iteration.
 
+    >>> import torch
     >>> out = UNNBF()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40

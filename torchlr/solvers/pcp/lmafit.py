@@ -9,7 +9,7 @@ from torchlr.solvers.factored_alm import FactoredLagrangian
 
 @register("lmafit", family="Principal component pursuit")
 class LMaFit(FactoredLagrangian):
-    """Low-rank matrix fitting in the l1 norm, by alternating directions and without an SVD per step.
+    """Low-rank matrix fitting in the l1 norm, by alternating directions with no SVD per step.
 
     Objective: `|A - U V^T|_1` where observed, with r columns in U and V.
 
@@ -25,6 +25,7 @@ class LMaFit(FactoredLagrangian):
         rank: The rank of L; estimated by default.
         growth: The factor on the penalty per iteration.
 
+    >>> import torch
     >>> out = LMaFit()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40

@@ -5,7 +5,16 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.solvers.estimates import Factors, completion_step, spectral_start, unit_columns
-from torchlr.solvers.factored import Shrinking, peak_ratio, tangent_step, within
+from torchlr.solvers.factored import (
+    Alternating,
+    largest_entry,
+    largest_move,
+    peak_ratio,
+    tangent_step,
+    within,
+)
+
+_SLOWEST = 0.7  # the decay while L still moves
 
 
 class State(NamedTuple):
@@ -17,7 +26,7 @@ class State(NamedTuple):
 
 
 @register("accaltproj", family="Projection methods")
-class AccAltProj(Shrinking):
+class AccAltProj(Alternating):
     """Alternating projections, with the rank projection confined to the tangent space at L.
 
     Objective: `|A - L - S|_F` where observed, subject to `rank(L) <= r` and S sparse.
@@ -28,28 +37,24 @@ class AccAltProj(Shrinking):
     Choose it: for the fastest exact split of a large matrix of low rank with little noise.
 
     Departures: it starts from the SVD of the winsorized matrix, whose incoherence sets beta. The
-    optional trimming of the factors is left out. The hard threshold learns by a straight-through
-    gradient.
+    threshold slows while a row or column still moves. The optional trimming of the factors is left
+    out. The hard threshold learns by a straight-through gradient.
 
     Args:
         rank: The rank of L; estimated by default.
         decay: Gamma. Nearer 1 is slower, and tolerates more outliers and worse conditioning.
 
+    >>> import torch
     >>> out = AccAltProj()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40
     """
 
-    learnable = ("threshold", "step")
-    continuation = ("pace", "threshold")
-    symmetric = True
-
-    decay: float = 0.7
+    decay: float = 0.5
 
     def start(self, problem: Problem) -> State:
         factors = spectral_start(problem, problem.setup)
-        beta = peak_ratio(factors)
-        threshold = beta * ops.norm(factors.left[..., :1].detach())
+        beta, threshold = peak_ratio(factors).detach(), largest_entry(factors).detach()
         return State(factors, beta, problem.constant(1), threshold, problem.constant(1))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
@@ -60,13 +65,9 @@ class AccAltProj(Shrinking):
         factors, dropped = tangent_step(
             state.factors, size * along_right, size * along_left, problem.setup
         )
-        pace = state.pace * self.decay ** problem.share_observed()
+        share = problem.share_observed()
+        pace = state.pace * self.decay**share
         threshold = state.beta * (dropped + pace * ops.norm(factors.left[..., :1])).detach()
+        moving = 6 * largest_move(state.factors, factors).detach() / share
+        threshold = threshold.maximum(moving.minimum(state.threshold * _SLOWEST**share))
         return State(factors, state.beta, pace, threshold, problem.relative(rest.detach()))
-
-    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
-        return after.gap
-
-    def parts(self, problem: Problem, state: State) -> tuple[Tensor, Tensor]:
-        low_rank = state.factors.product()
-        return low_rank, ops.hard_threshold(problem.matrix - low_rank, state.threshold)

@@ -6,8 +6,14 @@ from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.estimates import Factors, completion_step, partial_svd, spectral_start
-from torchlr.solvers.factored import Shrinking, corrected, peak_ratio, within
+from torchlr.solvers.estimates import (
+    Factors,
+    completion_step,
+    one_more,
+    partial_svd,
+    spectral_start,
+)
+from torchlr.solvers.factored import Alternating, corrected, peak_ratio, within
 
 
 class State(NamedTuple):
@@ -26,7 +32,7 @@ def _around(values: Tensor, stage: Tensor) -> tuple[Tensor, ...]:
 
 
 @register("altproj", family="Projection methods")
-class AltProj(Shrinking):
+class AltProj(Alternating):
     """Alternating projections on the sparse and the low-rank matrices, raising the rank in stages.
 
     Objective: `|A - L - S|_F` where observed, subject to `rank(L) <= r` and S sparse.
@@ -48,25 +54,21 @@ class AltProj(Shrinking):
     40
     """
 
-    learnable = ("threshold", "step")
-    continuation = ("pace", "threshold")
-    symmetric = True
-
     decay: float = 0.65
     max_iterations: int = 200
 
     def start(self, problem: Problem) -> State:
         factors = spectral_start(problem, problem.setup)
         values, one = ops.norm(factors.left.detach(), -2), problem.constant(1)
-        stage, beta = (values >= values[..., :1] / 2) * problem.setup, peak_ratio(factors)
+        stage, beta = (values >= values[..., :1] / 2) * problem.setup, peak_ratio(factors).detach()
         factors = factors._replace(left=factors.left * stage)
         return State(factors, stage, beta, one, 2 * beta * values[..., :1], one)
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         rest = within(state.factors.misfit(problem), state.threshold * layer.gain("threshold"))
         target = corrected(state.factors, rest * (layer.gain("step") * completion_step(problem)))
-        one_more = F.pad(problem.setup, (1, 0), value=1.0)[..., : min(target.shape[-2:])]
-        left, right = partial_svd(target, one_more, problem.seed, state.factors)
+        wider = one_more(problem, problem.setup)
+        left, right = partial_svd(target, wider, problem.seed, state.factors)
         width = problem.setup.shape[-1]
         values = F.pad(ops.norm(left.detach(), -2), (0, 1))[..., : width + 1]
         last, following = _around(values, state.stage)
@@ -79,10 +81,3 @@ class AltProj(Shrinking):
         threshold = state.beta * (following + pace * last)
         factors = Factors(left[..., :width] * stage, right[..., :width] * problem.setup)
         return State(factors, stage, state.beta, pace, threshold, problem.relative(rest.detach()))
-
-    def residual(self, problem: Problem, before: State, after: State) -> Tensor:
-        return after.gap
-
-    def parts(self, problem: Problem, state: State) -> tuple[Tensor, Tensor]:
-        low_rank = state.factors.product()
-        return low_rank, ops.hard_threshold(problem.matrix - low_rank, state.threshold)

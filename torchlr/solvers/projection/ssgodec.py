@@ -25,6 +25,7 @@ class SSGoDec(Thresholded):
         threshold: Tau, in the input's units; by default from the noise level.
         decay: The least share of the threshold that one iteration keeps.
 
+    >>> import torch
     >>> out = SSGoDec()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40

@@ -27,24 +27,26 @@ class ROCPCA(ColumnTrimming):
             subspace as the median.
         ridge: Eta. An outlying column keeps the weight `eta / (1 + eta)`.
 
+    >>> import torch
     >>> matrix = torch.ones(50, 40)
     >>> matrix[:, 7] = torch.arange(50.0).cos()
     >>> ROCPCA()(matrix).sparse.any(0).nonzero().tolist()
     [[7]]
     """
 
-    learnable = ("threshold", "ridge")
+    learnable = ("threshold",)
 
-    ridge: float = 1e-3
+    ridge: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("ridge")
+        if not self.ridge >= 0:
+            raise ValueError(f"ridge must not be negative, and is {self.ridge}")
 
     def step(self, problem: Problem, state: Subspace, layer: Layer) -> Subspace:
         factors, misfit = state.factors, state.factors.misfit(problem)
         flagged = self.flag(problem, misfit, layer)
-        weights = 1 - flagged / (1 + self.ridge * layer.gain("ridge"))
+        weights = 1 - flagged / (1 + self.ridge)
         basis = ops.orthonormalize(times_right(factors, misfit, factors.right * weights.mT))
         factors = Factors(basis, times_left(factors, misfit, basis))
         return Subspace(factors, flagged)

@@ -28,12 +28,11 @@ class ROSL(FactoredPursuit):
         sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
         growth: The factor on the penalty per iteration.
 
+    >>> import torch
     >>> out = ROSL()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40
     """
-
-    growth: float = 1.3
 
     def refit(self, problem: Problem, old: Factors, correction: Tensor, shrink: Tensor) -> Factors:
         # Vector t sees the later ones as they were; Gram-Schmidt removes the earlier ones.

@@ -47,6 +47,7 @@ class ROSLPlus(ROSL):
         sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
         growth: The factor on the penalty per iteration.
 
+    >>> import torch
     >>> out = ROSLPlus()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40
@@ -55,7 +56,6 @@ class ROSLPlus(ROSL):
     continuation = ()
 
     samples: int | None = None
-    growth: float = 1.2
 
     def __post_init__(self) -> None:
         super().__post_init__()

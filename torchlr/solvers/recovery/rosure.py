@@ -5,8 +5,12 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
-from torchlr.solvers.estimates import robust_fit
-from torchlr.solvers.factored import worst_deviation
+from torchlr.solvers.estimates import Factors, robust_fit
+
+
+class Setup(NamedTuple):
+    fit: Factors
+    weight: Tensor
 
 
 class State(NamedTuple):
@@ -15,6 +19,11 @@ class State(NamedTuple):
     gap: Tensor
     dual: Tensor
     penalty: Tensor
+
+
+def _size(problem: Problem, fit: Factors) -> Tensor:
+    """The root mean square of a fit whose left factor is orthonormal."""
+    return (ops.norm(fit.right) / (problem.rows * problem.columns) ** 0.5).clamp_min(1e-6)
 
 
 @register("rosure", family="Subspace recovery")
@@ -33,8 +42,7 @@ class RoSuRe(Solver):
     refused.
 
     Args:
-        sparse_weight: Lambda, for a matrix whose entries have a root mean square of 1; by default
-            `1 / sqrt(m)`.
+        sparse_weight: Lambda, times m and the root mean square of L.
         growth: The factor on the penalty per iteration.
 
     >>> out = RoSuRe()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
@@ -46,7 +54,7 @@ class RoSuRe(Solver):
     takes_mask = True
     continuation = ("penalty",)
 
-    sparse_weight: float | None = None
+    sparse_weight: float = 30.0
     growth: float = 1.1
     tolerance: float = 1e-4
 
@@ -54,41 +62,42 @@ class RoSuRe(Solver):
         super().__post_init__()
         self.require_positive("sparse_weight", "growth")
 
-    def start(self, problem: Problem) -> State:
+    def prepare(self, problem: Problem) -> Setup:
         if problem.columns > max(4096, 16 * problem.rows):
             raise ValueError(
                 f"rosure relates every pair of columns, and {problem.columns} are too many:"
                 " pass fewer, or use rosl"
             )
-        fit = robust_fit(problem, rounds=3)
+        fit = robust_fit(problem)
+        return Setup(fit, self.sparse_weight / (problem.rows * _size(problem, fit)))
+
+    def start(self, problem: Problem) -> State:
+        fit, weight = problem.setup
         zero, basis = torch.zeros_like(problem.matrix), ops.orthonormalize(fit.right)
         mixing = (basis @ basis.mT) * (1 - ops.identity(problem.columns, basis))
-        low_rank = fit.product()
-        spread = worst_deviation(problem.observed(problem.matrix - low_rank)).clamp_min(1e-3)
-        return State(low_rank, mixing, zero, zero, self._weight(problem) / spread)
-
-    def _weight(self, problem: Problem) -> float:
-        return self.sparse_weight or problem.rows**-0.5
+        mixing = mixing / (1 - (basis**2).sum(-1)[..., None, :]).clamp_min(0.1)  # so that L = L W
+        return State(fit.product(), mixing, zero, zero, weight / _size(problem, fit))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         low_rank, penalty = state.low_rank, state.penalty * layer.gain("penalty")
         eye = ops.identity(problem.columns, low_rank)
         shift = state.dual / penalty
 
-        reach = 1 / (1.1 * ops.spectral_norm(low_rank, 2) ** 2 + 1e-6)
+        reach = 1 / (1.5 * ops.spectral_norm(low_rank, 4) ** 2 + 1e-6)
         descent = low_rank.mT @ (ops.product(low_rank, eye - state.mixing) + shift)
         mixing = ops.soft_threshold(state.mixing + reach * descent, reach / penalty) * (1 - eye)
 
         complement = eye - mixing
-        reach = 1 / (1.1 * ops.spectral_norm(complement) ** 2).clamp_min(1)
+        reach = 1 / (1.2 * ops.spectral_norm(complement) ** 2).clamp_min(1)
         descent = ops.product(ops.product(low_rank, complement) + shift, complement.mT)
-        threshold = self._weight(problem) * layer.gain("sparse_weight") * reach / penalty
+        threshold = problem.setup.weight * layer.gain("sparse_weight") * reach / penalty
         sparse = (problem.matrix - low_rank).addcmul(descent, reach)
         low_rank = problem.matrix - ops.soft_threshold(sparse, problem.observed(threshold))
 
         gap = ops.product(low_rank, complement)
         dual = state.dual.addcmul(gap, penalty * layer.gain("dual_step"))
-        return State(low_rank, mixing, gap, dual, (penalty * self.growth).clamp_max(1e8))
+        penalty = (penalty * self.growth).minimum(1e7 * problem.setup.weight)
+        return State(low_rank, mixing, gap, dual, penalty)
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
         return problem.relative(after.gap)
