@@ -185,8 +185,9 @@ def _gradients(solver: Solver) -> None:
         with torch.no_grad():
             rise = _loss(_solve(net, matrix + nudge)) - _loss(_solve(net, matrix - nudge))
         torch.testing.assert_close((gradient * nudge).sum(), rise / 2, rtol=1e-3, atol=1e-10)
-    recomputed = _loss(_solve(solver.unroll(3, backward="checkpoint"), matrix))
-    torch.testing.assert_close(torch.autograd.grad(recomputed, matrix)[0], gradient)
+    nets = solver.unroll(4), solver.unroll(4, backward="checkpoint")
+    kept, recomputed = (torch.autograd.grad(_loss(_solve(n, matrix)), matrix) for n in nets)
+    torch.testing.assert_close(recomputed, kept)
 
 
 def _learning(solver: Solver) -> None:

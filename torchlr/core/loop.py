@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
-import math
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import torch
@@ -196,7 +197,9 @@ class Iterative(Component):
         def stationary_step(state: Any) -> Any:
             return self.step(problem, self.pin(problem, state), layer)
 
-        return run._replace(state=implicit.attach(stationary_step, run.state, self.tolerance))
+        terms = max(self.layers or 0, self.max_iterations)
+        state = implicit.attach(stationary_step, run.state, self.tolerance, terms)
+        return run._replace(state=state)
 
     def _report(self, problem: Any, before: Any, after: Any, number: int) -> Run:
         with torch.no_grad():
@@ -234,27 +237,37 @@ class Iterative(Component):
     def _pass_through(
         self, problem: Any, state: Any, layers: list[Layer], watcher: Callable | None
     ) -> Run:
+        first_tracked = len(layers) - self.window if self.backward == "truncated" else 0
+
         def advance(state: Any, segment: list[Layer]) -> tuple[Any, list[Run]]:
             runs = []
             for layer in segment:
-                before, state = state, self.step(problem, state, layer)
+                with torch.no_grad() if layer.number < first_tracked else nullcontext():
+                    before, state = state, self.step(problem, state, layer)
                 if watcher is not None or layer.number == len(layers) - 1:
                     runs.append(self._report(problem, before, state, layer.number))
             return state, runs
 
-        recompute = self.backward == "checkpoint" and torch.is_grad_enabled()
-        length = math.isqrt(len(layers) // 2) or 1 if recompute else 1
-        first_tracked = len(layers) - self.window if self.backward == "truncated" else 0
-        for first in range(0, len(layers), length):
-            segment = layers[first : first + length]
-            if recompute:
-                state, runs = checkpoint(advance, state, segment, use_reentrant=False)
-            elif first < first_tracked:
-                with torch.no_grad():
-                    state, runs = advance(state, segment)
-            else:
-                state, runs = advance(state, segment)
+        if self.backward == "checkpoint" and torch.is_grad_enabled():
+            passes = [partial(_in_halves, advance, segment=layers)]
+        else:
+            passes = [partial(advance, segment=[layer]) for layer in layers]
+        number = 0
+        for through in passes:
+            state, runs = through(state)
             if watcher is not None:
-                for offset, run in enumerate(runs):
-                    watcher(first + offset, run)
+                for run in runs:
+                    watcher(number, run)
+                    number += 1
         return runs[-1]
+
+
+def _in_halves(advance: Callable, state: Any, segment: list[Layer]) -> tuple[Any, list[Run]]:
+    """Checkpoints within checkpoints: one level would keep too many states to save much."""
+    if len(segment) <= 2:
+        return advance(state, segment)
+    runs: list[Run] = []
+    for half in (segment[: len(segment) // 2], segment[len(segment) // 2 :]):
+        state, more = checkpoint(_in_halves, advance, state, half, use_reentrant=False)
+        runs = runs + more
+    return state, runs

@@ -72,6 +72,8 @@ def _suits_convolution(tall: Tensor, columns: int) -> bool:
 
 def product(tall: Tensor, small: Tensor) -> Tensor:
     """`tall @ small`, by the fastest kernel for a large left factor."""
+    if small.shape[-1] < 8:
+        return tall @ small.mT.contiguous().mT  # MKL is several times as fast on long columns
     if small.shape[:-2] != tall.shape[:-2] or not _suits_convolution(tall, small.shape[-1]):
         return tall @ small
     kernel = small.mT.reshape(small.shape[-1], -1, 1, 1)
