@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
@@ -266,8 +267,15 @@ def _in_halves(advance: Callable, state: Any, segment: list[Layer]) -> tuple[Any
     """Checkpoints within checkpoints: one level would keep too many states to save much."""
     if len(segment) <= 2:
         return advance(state, segment)
+    leaves, structure = tree_flatten(state)
+
+    # An outer checkpoint frees only the tensors that an inner one takes as plain arguments.
+    def through(half: list[Layer], *leaves: Any) -> tuple[Any, list[Run]]:
+        return _in_halves(advance, tree_unflatten(leaves, structure), half)
+
     runs: list[Run] = []
     for half in (segment[: len(segment) // 2], segment[len(segment) // 2 :]):
-        state, more = checkpoint(_in_halves, advance, state, half, use_reentrant=False)
+        state, more = checkpoint(through, half, *leaves, use_reentrant=False)
+        leaves = tree_flatten(state)[0]
         runs = runs + more
     return state, runs
