@@ -1,9 +1,19 @@
+import torch
 from torch import Tensor
 
 from torchlr import ops
-from torchlr.core import Problem, register
-from torchlr.solvers.estimates import Factors, completion_step, spectral_start
-from torchlr.solvers.thresholded import Thresholded
+from torchlr.core import Layer, Problem, register
+from torchlr.solvers.estimates import (
+    Factors,
+    completion_step,
+    robust_deviation,
+    sample_lines,
+    spectral_start,
+)
+from torchlr.solvers.factored import largest_move
+from torchlr.solvers.thresholded import Annealed, Thresholded
+
+_LINE_SAMPLE = 256  # with far fewer, some line's threshold comes out too low and stalls it
 
 
 @register("scaledgd", family="Projection methods")
@@ -18,24 +28,28 @@ class ScaledGD(Thresholded):
     Choose it: for large problems of low rank, and as the network to train.
 
     Departures: untrained thresholds follow the noise level and the last step's size. The start
-    clips each entry by the scale of its row and column.
+    clips each entry by the scale of its row and column. Two learned gains, neutral at 1, are new:
+    `tail` scales the pull of entries beyond twice the threshold, and `core` the part of the step
+    that both factors take.
 
     Args:
         rank: The rank of L; estimated by default.
         threshold: The final threshold, in the input's units; by default from the noise level.
         decay: The least share of the threshold that one iteration keeps.
         step_size: Eta.
+        local: Give each entry its own threshold, from the misfit of its row and column.
 
     >>> out = ScaledGD(rank=1)(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 0.1).sum()), bool(out.converged)
     (40, True)
     """
 
-    learnable = ("threshold", "step", "start_threshold")
+    learnable = ("threshold", "step", "start_threshold", "tail", "core")
     symmetric = stationary = True
 
     decay: float = 0.2
     step_size: float = 0.85
+    local: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,10 +59,47 @@ class ScaledGD(Thresholded):
         gain = self.log_gains["start_threshold"][0].to(problem.matrix).exp() if self.layers else 1.0
         return spectral_start(problem, problem.setup, gain)
 
-    def refit(self, problem: Problem, factors: Factors, correction: Tensor) -> Factors:
+    def step(self, problem: Problem, state: Annealed, layer: Layer) -> Annealed:
+        misfit = state.factors.misfit(problem)
+        threshold = self.final_threshold(problem, misfit)
+        margin = (
+            self.deviations * _local_deviations(problem, misfit) if self.local else state.margin
+        )
+        bound = threshold.maximum(margin) * layer.gain("threshold")
+        correction = self.inliers(misfit, bound)
+        if layer.gains:
+            beyond = self.inliers(misfit, 2 * bound) - correction
+            correction = correction.addcmul(beyond, layer.gains["tail"] - 1)
+        factors = self._descend(problem, state.factors, correction, layer)
+        if self.local:
+            return Annealed(factors, torch.zeros_like(threshold), threshold)
+        move = largest_move(state.factors, factors) / completion_step(problem)
+        margin = self.caution * move / problem.share_observed()
+        return Annealed(factors, margin.clamp(self.decay * state.margin, state.margin), bound)
+
+    def _descend(
+        self, problem: Problem, factors: Factors, correction: Tensor, layer: Layer
+    ) -> Factors:
         left, right = factors
+        left_inverse = ops.pseudo_inverse(left)
         to_left = ops.product(correction, ops.pseudo_inverse(right).mT)
-        to_right = (ops.pseudo_inverse(left) @ correction).mT
+        to_right = (left_inverse @ correction).mT
+        if layer.gains:
+            core = (layer.gains["core"] - 1) * (left_inverse @ to_left)
+            to_left, to_right = to_left + left @ core, to_right + right @ core.mT
         # Both factors move at once, so they cannot take all of the longer step for missing entries.
-        eta = self.step_size * completion_step(problem).rsqrt()
+        eta = self.step_size * layer.gain("step") * completion_step(problem).sqrt()
         return Factors(left.addcmul(to_left, eta), right.addcmul(to_right, eta))
+
+
+def _local_deviations(problem: Problem, misfit: Tensor) -> Tensor:
+    """Per entry, the larger robust deviation of its row and its column."""
+
+    def lines(x: Tensor) -> Tensor:
+        return sample_lines(x, _LINE_SAMPLE, -1)[..., None, :]
+
+    def of_rows(x: Tensor, mask: Tensor | None) -> Tensor:
+        return robust_deviation(lines(x), None if mask is None else lines(mask))[..., 0]
+
+    mask = problem.mask
+    return of_rows(misfit, mask).maximum(of_rows(misfit.mT, None if mask is None else mask.mT).mT)
