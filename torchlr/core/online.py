@@ -253,7 +253,7 @@ def _joined(runs: list[Run], scales: Tensor, memory: Memory | None) -> Run:
     """One run over all the columns."""
     low_rank, sparse = (torch.cat([run.state[i] for run in runs], 1).mT * scales for i in (0, 1))
     iterations, converged, residual, dual = (
-        torch.stack([run[i] for run in runs]) for i in range(1, 5)
+        torch.stack([getattr(run, name) for run in runs]) for name in Run._fields[1:5]
     )
     state = _Scan(low_rank, sparse, memory)
     return Run(state, iterations.amax(0), converged.all(0), residual.amax(0), dual.amax(0))

@@ -5,6 +5,8 @@ are where the total-variation denoising of the evidence is positive (Chambolle, 
 variables are the flows along the edges of the graph.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -26,10 +28,11 @@ def _inflow(flow: Tensor, dim: int) -> Tensor:
     return F.pad(flow, (0, 0) * (-1 - dim) + (1, 1)).diff(dim=dim)
 
 
-def denoise(
-    pictures: Tensor, weight: Threshold, flows: Flows, sweeps: int = 2
-) -> tuple[Tensor, Flows]:
-    """Warm-started sweeps towards the prox of the total variation of pictures (..., h, w, n)."""
+def denoise(pictures: Tensor, weight: Any, flows: Flows, sweeps: int = 2) -> tuple[Tensor, Flows]:
+    """Warm-started sweeps towards the prox of the total variation of pictures (..., h, w, n).
+
+    `weight` is a number, or a tensor that broadcasts against both flows.
+    """
     down, across = flows
     vertical, horizontal = _inflow(down, -3), _inflow(across, -2)
     for _ in range(sweeps):

@@ -115,9 +115,8 @@ class DECOLOR(Solver):
         residual = problem.matrix - state.low_rank
         count = background.sum(MATRIX, keepdim=True).clamp_min(1)
         threshold = self.deviations * ops.norm(residual * background) / count.sqrt()
-        threshold = threshold.maximum(state.threshold / 2**0.5).maximum(
-            problem.setup.least_threshold
-        )
+        threshold = threshold.maximum(state.threshold / 2**0.5)
+        threshold = threshold.maximum(problem.setup.least_threshold)
         support, flows = contiguous_support(
             problem.observed(residual),
             threshold,

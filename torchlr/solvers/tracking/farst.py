@@ -2,6 +2,7 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
+from torchlr import ops
 from torchlr.core import Problem, register
 from torchlr.solvers.tracking.steps import LeastDeviations
 from torchlr.solvers.tracking.subspace import Fit, ridge_solve
@@ -51,4 +52,6 @@ class FARST(LeastDeviations):
         correlation = (kept * correlation).addcmul(state.weights.mT, state.weights)
         # The ridge bounds the gain along directions that recent frames have not used.
         gain = ridge_solve(correlation, 1e-3 * frame.columns, state.weights.mT)
-        return Recursion(basis.addcmul(gain, state.extra), correlation)
+        basis = basis.addcmul(gain, state.extra)
+        length = ops.norm(basis, -1)  # which noise would otherwise raise without bound
+        return Recursion(ops.divide(basis, length), correlation * length * length.mT)

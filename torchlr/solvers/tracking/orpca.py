@@ -36,7 +36,7 @@ class ORPCA(SubspaceTracker):
     """
 
     Model = Surrogate
-    learnable = ("threshold", "rate")
+    learnable: ClassVar[tuple[str, ...]] = ("threshold", "rate")
     orthonormal: ClassVar[bool] = False
 
     threshold: float = 2.0

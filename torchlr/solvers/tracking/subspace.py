@@ -87,7 +87,7 @@ class SubspaceTracker(Tracker):
 
     rank: int | None = None
     max_iterations: int = 20
-    tolerance: float = 0.02
+    tolerance: float = 0.03
 
     def begin(self, basis: Tensor, values: Tensor, count: int) -> Any:
         """The model of `count` frames with these singular vectors and values (batch, r, 1)."""

@@ -40,9 +40,10 @@ class TGRASTA(GRASTA):
     can move and it is `grasta`.
 
     Departures: Those of `grasta`. There is one subspace, not one per linearisation. Each iteration
-    takes one ADMM step and warps again, with the Jacobian of the background. The motion starts at
-    the whole-pixel shift, up to a quarter of the frame, that correlates best; that start has no
-    gradient.
+    takes one ADMM step and warps again, with the Jacobian of the background. The l1 norm is
+    reweighted against large residuals and strong edges, so that objects do not drag the alignment.
+    The motion starts at the whole-pixel shift, up to a quarter of the frame, that correlates best;
+    that start has no gradient.
     """
 
     takes_mask: ClassVar[bool] = False
@@ -57,13 +58,13 @@ class TGRASTA(GRASTA):
         first = super().focus(frame._replace(matrix=seen * inside, mask=inside), model)
 
         background = first.weights.bmm(model.basis)
-        padded = F.pad(_pictures(frame, background), (1, 1, 1, 1), mode="replicate")
-        across = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
-        down = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
+        slopes = _slopes(_pictures(frame, background))
         places = F.pad(pixel_grid(size, seen) / max(size), (0, 0, 0, 0, 0, 1), value=1.0)
-        jacobian = torch.stack([across, down], 1)[:, :, None] * (places[:, None] / 2)
+        jacobian = slopes[:, :, None] * places[:, None]
         span = torch.cat([model.basis, jacobian.flatten(3).flatten(1, 2)], 1)
-        shown = span * inside
+        # Strong edges weigh less, or one object's outline would outvote the scene's texture.
+        steepness = slopes.square().sum(1).view_as(seen)
+        shown = span * (inside / (1 + steepness / (steepness.mean(-1, keepdim=True) + 1e-6)))
         ridge = F.pad(seen.new_full((6,), 0.1), (model.basis.shape[1], 0))
         projector = ridge_solve(shown.bmm(span.mT) + ridge.diag(), 0.0, shown)
 
@@ -78,7 +79,8 @@ class TGRASTA(GRASTA):
         if problem.frame_shape is None:
             return super().step(problem, state, layer)
         setup, (pose, inside, dual), side = problem.setup, state.extra, max(_size(problem))
-        threshold = setup.level * (self.threshold * layer.gain("threshold")) * inside
+        bound = noise_level(state.misfit, None) * (self.threshold * layer.gain("threshold"))
+        threshold = bound * inside / (1 + (state.misfit / (4 * bound)).square())
         target = (state.misfit + dual).clamp(-threshold, threshold)  # the misfit less s, plus dual
         change = target.bmm(setup.projector.mT)
         dual = (target - change.bmm(setup.span)) * inside
@@ -130,17 +132,25 @@ def _moved(frame: Problem, rows: Tensor, pose: Tensor) -> tuple[Tensor, Tensor]:
     return warp.to_layer(pictures).reshape(rows.shape), inside
 
 
+def _slopes(pictures: Tensor) -> Tensor:
+    """Central differences (batch, 2, c, h, w), x first."""
+    padded = F.pad(pictures, (1, 1, 1, 1), mode="replicate")
+    across = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
+    return torch.stack([across, padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]], 1) / 2
+
+
 def _best_shift(pictures: Tensor, backgrounds: Tensor) -> Tensor:
-    """The shift (batch, 2), x first, by phase correlation."""
-    pair = torch.stack([pictures, backgrounds]).detach().mean(2)
+    """The shift (batch, 2), x first, at which the directions of most slopes agree."""
+    slopes = torch.stack(
+        [_slopes(x.detach().mean(1, keepdim=True)) for x in (pictures, backgrounds)]
+    )
+    pair = slopes / (slopes.square().sum(2, keepdim=True) + 1e-4).sqrt()
     height, width = pair.shape[-2:]
     y, x = ((torch.arange(n).to(pair) + n // 2) % n - n // 2 for n in (height, width))
-    taper = torch.hann_window(height).to(pair)[:, None] * torch.hann_window(width).to(pair)
-    seen, known = torch.fft.rfft2((pair - pair.mean((-2, -1), keepdim=True)) * taper)
-    cross = seen * known.conj()
-    scores = torch.fft.irfft2(cross / (cross.abs() + 1e-6).sqrt(), s=(height, width))
+    seen, known = torch.fft.rfft2(pair)
+    scores = torch.fft.irfft2((seen * known.conj()).sum((1, 2)), s=(height, width))
     near = (y.abs()[:, None] < height / 4) & (x.abs() < width / 4)
-    # Without texture nothing scores above the margin, and the frame stays where it is.
-    margin = 1e-3 * ((y[:, None] != 0) | (x != 0))
+    # A shift must beat staying put by more than chance.
+    margin = 3 * (height * width) ** 0.5 * ((y[:, None] != 0) | (x != 0))
     best = torch.where(near, scores - margin, -torch.inf).flatten(1).argmax(1)
     return torch.stack([x.index_select(0, best % width), y.index_select(0, best // width)], -1)
