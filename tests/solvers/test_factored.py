@@ -150,3 +150,16 @@ def test_pca_is_the_truncated_svd(rank):
 def test_refuses_bad_options(name, option, value):
     with pytest.raises(ValueError, match=option):
         get_solver(name, **{option: value})
+
+
+@pytest.mark.parametrize("name", ["accaltproj", "godec", "lmafit", "rosl-plus", "scaledgd"])
+@pytest.mark.parametrize("drift", [0.01, 3.0])
+def test_a_warm_start_from_another_matrix_does_no_harm(name, drift):
+    left, right, sparse = (
+        normal(80, 2),
+        normal(2, 70, seed=1),
+        planted_matrix(80, 70, seed=3).sparse,
+    )
+    solver, moved = get_solver(name, rank=2), (left + drift * normal(80, 2, seed=2)) @ right
+    out = solver(moved + sparse, state=solver(left @ right + sparse).state)
+    assert error(out.low_rank, moved) < 1e-3

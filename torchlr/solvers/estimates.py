@@ -221,16 +221,18 @@ def spectral_start(
     """`partial_svd` of the winsorized matrix; `gain` multiplies the level that it is clipped at.
 
     Components that do not stand clear of the rest may be outliers. They are sought again, up to
-    `retries` times, in the clipped misfit of the clear ones.
+    `retries` times, in the clipped misfit of the clear ones, while that uncovers more.
     """
     wider, width = one_more(problem, active), active.shape[-1]
     matrix = winsorize(problem.matrix, 2.0 * gain)
     left, right = partial_svd(matrix, wider, problem.seed)
     factors = Factors(left / problem.share_observed(), right)
+    found = torch.zeros_like(active[..., :1])
     for _ in range(retries):
         values = F.pad(ops.norm(factors.left.detach(), -2), (0, 1))
         clear = values[..., :width] >= _GAP * values.gather(-1, active.sum(-1, True).long())
-        doubt = (active > clear).any(-1, keepdim=True) & clear[..., :1]
+        before, found = found, (clear * active).sum(-1, keepdim=True)
+        doubt = (found > before) & (found < active.sum(-1, keepdim=True))
         if ops.eager() and matrix.is_cpu and not doubt.any():
             break
         known = Factors(factors.left[..., :width] * clear * active, factors.right[..., :width])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlr import ops
-from torchlr.core import Problem, Solver, WarmStart
+from torchlr.core import Problem, Solver, WarmStart, trees
 from torchlr.ops.linalg import MATRIX
 from torchlr.solvers.estimates import (
     Factors,
@@ -134,11 +134,17 @@ class Factored(Solver):
         return problem.relative(distance(before.factors, after.factors))
 
     def resume(self, problem: Problem, warm: WarmStart) -> Any:
-        old = getattr(warm.variables, "factors", None)
+        """Old factors are kept where they fit about as well as a fresh start, or better."""
+        fresh = self.start(problem)
+        old: Any = getattr(warm.variables, "factors", None)
         fits = old is not None and (len(old.left), old.left.shape[-2], old.right.shape[-2])
         if fits == problem.matrix.shape and old.left.shape[-1] != problem.setup.shape[-1]:
-            return self.start(problem)  # the rank has changed, so the old factors do not apply
-        return super().resume(problem, warm)
+            return fresh  # the rank has changed
+        state = super().resume(problem, warm)
+        kept, new = (s.factors.misfit(problem).abs().sum(MATRIX) for s in (state, fresh))
+        worse = (kept > 1.2 * new)[:, None, None]
+        pairs = zip(trees.tensors(fresh), trees.tensors(state), strict=True)
+        return trees.with_tensors(state, [torch.where(worse, *pair) for pair in pairs])
 
 
 class Shrinking(Factored):

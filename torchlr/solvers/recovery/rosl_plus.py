@@ -1,5 +1,6 @@
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchlr import ops
@@ -24,6 +25,12 @@ class State(NamedTuple):
     factors: Factors
     columns: Split
     rows: Split
+    threshold: Tensor  # of both problems, (batch, 1, 2)
+
+
+def _joined(columns: Split, rows: Split) -> State:
+    threshold = torch.cat([columns.threshold, rows.threshold], -1)
+    return State(Factors(columns.factors.left, rows.factors.right), columns, rows, threshold)
 
 
 @register("rosl-plus", family="Subspace recovery")
@@ -47,13 +54,10 @@ class ROSLPlus(ROSL):
         sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
         growth: The factor on the penalty per iteration.
 
-    >>> import torch
     >>> out = ROSLPlus()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 1).sum())
     40
     """
-
-    continuation = ()
 
     samples: int | None = None
 
@@ -78,15 +82,16 @@ class ROSLPlus(ROSL):
         cleaned = winsorize(rows.matrix) / rows.share_observed()
         fit = Factors(basis, (ops.pseudo_inverse(basis) @ cleaned).mT)
         regression = self.first_state(rows, fit, 4 * worst_deviation(fit.misfit(rows)))
-        return State(Factors(columns.factors.left, fit.right), columns, regression)
+        return _joined(columns, regression)
 
     def step(self, problem: Problem, state: Any, layer: Layer) -> Any:
-        columns = super().step(self._block(problem, -1), state.columns, layer)
-        rows, correction = self.ascend(self._block(problem, -2), state.rows, layer)
+        columns = state.columns._replace(threshold=state.threshold[..., :1])
+        rows = state.rows._replace(threshold=state.threshold[..., 1:])
+        columns = super().step(self._block(problem, -1), columns, layer)
+        rows, correction = self.ascend(self._block(problem, -2), rows, layer)
         basis = self._sample(problem, columns.factors.left, -2)
         right = times_left(rows.factors, correction, ops.pseudo_inverse(basis).mT)
-        rows = rows._replace(factors=Factors(basis, right))
-        return State(Factors(columns.factors.left, right), columns, rows)
+        return _joined(columns, rows._replace(factors=Factors(basis, right)))
 
     def residual(self, problem: Problem, before: Any, after: Any) -> Tensor:
         return after.columns.gap.maximum(after.rows.gap)
