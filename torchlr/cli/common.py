@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 Model = TypeVar("Model")
 
@@ -20,13 +20,12 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a pretrained model's name, or a file from torchlr.save")
 
 
-def load_model(name: str | None, default: type[Model], *others: type[Model]) -> Model:
+def load_model(name: str | None, default: type[Model], *others: type) -> Model:
     """The model that ``--model`` names, which must be of one of the classes; else ``default()``."""
     import torchlr
 
     if name is None:
         return default()
-    model: Any
     if name in torchlr.list_pretrained():
         model = torchlr.load_pretrained(name)
     elif Path(name).is_file():
@@ -36,7 +35,7 @@ def load_model(name: str | None, default: type[Model], *others: type[Model]) -> 
         raise ValueError(f"--model {name} is neither a file nor a pretrained model ({known})")
     if not isinstance(model, (default, *others)):
         raise ValueError(f"--model {name} is a {type(model).__name__}, not a {default.__name__}")
-    return model
+    return cast(Model, model)
 
 
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
