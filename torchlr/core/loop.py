@@ -213,27 +213,31 @@ class Iterative(Component):
         """Items leave the batch as they finish, so each ends as it would alone."""
         if not ops.eager():
             raise RuntimeError("stopping early depends on values: trace or vmap .unroll(k) instead")
-        whole: Run | None = None
-        active: Tensor | None = None
+        finished: list[Run] = []
+        leavers: list[Tensor] = []
+        like = trees.tensors(state)[0]
+        active = torch.arange(len(like), device=like.device)
+
+        def whole(run: Run) -> Run:
+            order = torch.cat([*leavers, active]).argsort()
+            return trees.joined([*finished, run], order) if finished else run
+
         for number in range(limit):
             before, state = state, self.step(problem, state, Layer(number, {}))
             with torch.no_grad():
                 going = self.residual(problem, before, state).flatten() >= self.tolerance
             remaining = int(going.sum()) if number + 1 < limit else 0
-            if remaining == len(going) and watcher is None:
-                continue
-            run = self._report(problem, before, state, number)
-            whole = run if whole is None or active is None else trees.place(whole, active, run)
             if watcher is not None:
-                watcher(number, whole)
+                watcher(number, whole(self._report(problem, before, state, number)))
             if remaining == 0:
                 break
             if remaining < len(going):
-                staying = going.nonzero()[:, 0]
-                active = staying if active is None else active[staying]
-                problem, state = trees.select((problem, state), staying)
-        assert whole is not None
-        return whole
+                finished.append(
+                    self._report(*trees.select((problem, before, state), ~going), number)
+                )
+                leavers.append(active[~going])
+                problem, state, active = trees.select((problem, state, active), going)
+        return whole(self._report(problem, before, state, number))
 
     def _pass_through(
         self, problem: Any, state: Any, layers: list[Layer], watcher: Callable | None

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
@@ -21,14 +22,17 @@ def with_tensors(tree: Tree, replacements: list[Tensor] | tuple[Tensor, ...]) ->
 
 
 def select(tree: Tree, items: Tensor) -> Tree:
-    """The given batch items."""
-    return tree_map_only(Tensor, lambda leaf: leaf[items], tree)
+    """The batch items where `items` is true."""
+    index = items.nonzero()[:, 0]
+    return tree_map_only(Tensor, lambda leaf: leaf.index_select(0, index), tree)
 
 
-def place(whole: Tree, items: Tensor, part: Tree) -> Tree:
-    """`whole` with `part` at the given batch items."""
+def joined(parts: list[Tree], order: Tensor) -> Tree:
+    """One batch from several, with the items then taken in `order`."""
 
-    def put(old: Any, new: Any) -> Any:
-        return old.index_copy(0, items, new) if isinstance(new, Tensor) else new
+    def join(*leaves: Any) -> Any:
+        return (
+            torch.cat(leaves).index_select(0, order) if isinstance(leaves[0], Tensor) else leaves[0]
+        )
 
-    return tree_map(put, whole, part)
+    return tree_map(join, *parts)

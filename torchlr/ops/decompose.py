@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlr.ops import random
-from torchlr.ops.linalg import divide, gram, norm, orthonormalize, peak, product, wide_gram, widen
+from torchlr.ops.linalg import divide, gram, norm, peak, product, wide_gram, widen
 from torchlr.ops.modes import eager
 
 Shrink = Callable[[Tensor], Tensor]
 
 _LARGE = 2**18  # entries below which a warm start saves less than it costs
-_SPARE = 8  # vectors beyond the last rank, which show whether the rank has grown
+_SPARE = 5  # vectors beyond the last rank, which show whether the rank has grown
 
 
 class Spectrum(NamedTuple):
@@ -87,33 +87,28 @@ def leading(tall: Tensor, shrink: Shrink, warm: Spectrum) -> tuple[Tensor, Tenso
     By subspace iteration from `warm`. None where that cannot be shown accurate, or would not pay.
     """
     size, rounding = tall.shape[-1], torch.finfo(tall.dtype).eps
-    budget = size // 2 if _is_thin(tall) else 3 * size // 2  # vectors times sweeps
+    budget = size // 2 if _is_thin(tall) else 2 * size  # vectors times sweeps
     rank = int(warm.values.count_nonzero(-1).max())
-    width = rank + _SPARE + rank // 8
+    width = rank + _SPARE + rank // 6
     if _is_thin(tall) and 5 * width > budget:
         return None
-    block, last_excess, sweeps_due = warm.vectors[..., :width], torch.inf, 2
+    # The block's vectors are rows, for which batches of small products are three times as fast.
+    block, last_excess, power_steps = warm.vectors[..., :width].mT, torch.inf, 1
     while True:
-        fresh = ~(block := F.pad(block, (0, width - block.shape[-1]))).any(-2, keepdim=True)
-        if fresh.any():
-            block = torch.where(fresh, random.normal((size, width), tall, width), block)
-            last_excess, sweeps_due = torch.inf, 3
-        if sweeps_due * width > budget or 4 * width > size:
+        block = F.pad(block, (0, 0, 0, width - block.shape[-2]))
+        if (fresh := norm(block, -1) == 0).any():
+            block = torch.where(fresh, random.normal((width, size), tall, width), block)
+            last_excess, power_steps = torch.inf, 2
+        budget -= (power_steps + 1) * width
+        if budget < 0 or 4 * width > size:
             return None
-        if sweeps_due > 1:  # no verdict is due yet, so a plain power step will do
-            block = (product(tall, orthonormalize(block)).mT @ tall).mT
-            block = divide(block, peak(block))
-            block, budget, sweeps_due = (
-                divide(block, norm(block, -2)),
-                budget - width,
-                sweeps_due - 1,
-            )
-            continue
-        budget -= width
-        values, vectors, block, error = _sweep(tall, block)
+        for _ in range(power_steps):
+            image = _image(tall, block)
+            block = torch.linalg.qr((divide(image, peak(image)) @ tall).mT).Q.mT
+        values, vectors, block, error = _ritz(tall, block)
         kept = _survivors(shrink, values, size)
         largest_dropped = (values * ~kept).amax(-1, keepdim=True)
-        allowed = rounding**0.5 * largest_dropped + 8 * rounding * values[..., :1]
+        allowed = 3 * rounding**0.5 * largest_dropped + 8 * rounding * values[..., :1]
         excess = float((error * kept / allowed).max())
         crowded = kept[..., -_SPARE // 2].any()
         # A value that is still rising could yet cross the threshold.
@@ -121,20 +116,23 @@ def leading(tall: Tensor, shrink: Shrink, warm: Spectrum) -> tuple[Tensor, Tenso
         if excess <= 1 and not (crowded or undecided):
             return values, vectors
         if crowded or 3 * excess > last_excess:
-            width *= 2
-        last_excess = excess if excess > 1 else torch.inf
+            width = max(2 * width, 2 * _SPARE + 2)
+        block = torch.linalg.qr(block.mT).Q.mT
+        last_excess, power_steps = excess if excess > 1 else torch.inf, int(excess > 10)
 
 
-def _sweep(tall: Tensor, block: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _image(tall: Tensor, block: Tensor) -> Tensor:
+    return product(tall, block.mT).mT if tall.shape[-2] >= 512 else block @ tall.mT
+
+
+def _ritz(tall: Tensor, block: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The Ritz values and vectors in `block`, the next block, and each value's error bound."""
-    block = orthonormalize(block)
-    image = product(tall, block)
-    values, rotation = _from_gram(wide_gram(image))
-    values, vectors = _above_rounding(values, tall.dtype), widen(block) @ rotation
-    left = image @ (rotation / values[..., None, :]).to(tall)
-    back = (left.mT @ tall).mT
-    error = norm(widen(back) - vectors * values[..., None, :], -2)[..., 0, :]
-    return values, vectors, divide(back, norm(back, -2)), error
+    image = _image(tall, block)
+    values, rotation = _from_gram(wide_gram(image.mT))
+    values, vectors = _above_rounding(values, tall.dtype), rotation.mT @ widen(block)
+    back = (rotation.mT / values[..., None]).to(tall) @ image @ tall
+    error = norm(widen(back) - vectors * values[..., None], -1)[..., 0]
+    return values, vectors.mT, back, error
 
 
 def _survivors(shrink: Shrink, values: Tensor, size: int) -> Tensor:

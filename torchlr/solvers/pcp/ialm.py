@@ -83,7 +83,7 @@ def _pace(
     """
     stride = problem.rows * problem.columns // 2**17 | 1  # a sample is enough for a share
     sample = problem.observed(sparse).flatten(1)[:, None, ::stride]
-    share = sample.sign().abs().mean(MATRIX, keepdim=True) / problem.share_observed()
+    share = sample.sign().abs_().mean(MATRIX, keepdim=True) / problem.share_observed()
     travel = ops.peak(move)
     stranding = (travel > ops.peak(gap)) & (share < 0.3) & (layer.number < _PATIENCE)
     cautious = torch.where(stranding, 0.7, torch.where(share < 0.3, 1.3, 1.6))
