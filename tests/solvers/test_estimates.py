@@ -3,9 +3,11 @@ import torch
 
 from torchlr.core.problem import pose
 from torchlr.data import planted_matrix
-from torchlr.solvers import estimates
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.factored import distance
+from torchlr.solvers.steps.deviations import robust_deviation
+from torchlr.solvers.steps.factors import Factors, distance
+from torchlr.solvers.steps.noise import noise_level
+from torchlr.solvers.steps.rank import estimate_rank
+from torchlr.solvers.steps.refits import partial_svd
 
 
 def posed(matrix, share=None):
@@ -26,25 +28,25 @@ def posed(matrix, share=None):
 )
 def test_finds_the_rank(rows, columns, rank, options, share):
     matrix = planted_matrix(4, rows, columns, rank=rank, **options).matrix
-    assert estimates.estimate_rank(posed(matrix, share)).flatten().tolist() == [rank] * 4
+    assert estimate_rank(posed(matrix, share)).flatten().tolist() == [rank] * 4
 
 
 @pytest.mark.parametrize("share", [None, 0.7])
 def test_finds_the_noise_level(share):
     problem = posed(planted_matrix(200, 150, rank=3, noise=0.05).matrix, share)
-    assert float(estimates.noise_level(problem) * problem.scale) == pytest.approx(0.05, rel=0.15)
+    assert float(noise_level(problem) * problem.scale) == pytest.approx(0.05, rel=0.15)
 
 
 def test_the_deviation_ignores_missing_entries():
     x = torch.tensor([[[1.0, 0, 0, -2, 0, 0, 3, 0, 0]]])
-    assert float(estimates.robust_deviation(x, x.abs().sign())) == pytest.approx(2 * 1.4826)
+    assert float(robust_deviation(x, x.abs().sign())) == pytest.approx(2 * 1.4826)
 
 
 @pytest.mark.parametrize("shape", [(90, 50), (50, 90)])
 def test_partial_svd_matches_the_full_one(shape):
     matrix = planted_matrix(1, *shape, rank=3, dtype=torch.float64).matrix
     u, s, vh = torch.linalg.svd(matrix)
-    found = estimates.partial_svd(matrix, torch.ones(1, 1, 3, dtype=torch.float64), 0)
+    found = partial_svd(matrix, torch.ones(1, 1, 3, dtype=torch.float64), 0)
     expected = (u[..., :3] * s[..., None, :3]) @ vh[..., :3, :]
     torch.testing.assert_close(found.product(), expected, atol=1e-2, rtol=0)
     torch.testing.assert_close(found.left.norm(dim=-2), s[..., :3], atol=0, rtol=1e-5)

@@ -2,11 +2,9 @@
 
 import math
 import os
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 from tqdm import tqdm
 
 from torchlr import ops
@@ -14,16 +12,12 @@ from torchlr.core import memory as stored
 from torchlr.core import trees
 from torchlr.core.loop import Run
 from torchlr.core.memory import Memory
-from torchlr.core.problem import Problem, _checked_mask, as_tensor, pose
+from torchlr.core.problem import Problem, as_tensor, checked_mask
+from torchlr.core.scan import as_frames, joined
 from torchlr.core.solver import Decomposition, Solver, WarmStart
+from torchlr.core.warmup import any_set, as_problem, chosen, with_holes
 
 _EARLY_TRAINING = (4, 12)  # frame counts at which a model is needed before the window is full
-
-
-class _Scan(NamedTuple):
-    low_rank: Tensor
-    sparse: Tensor
-    memory: Memory | None
 
 
 class Tracker(Solver):
@@ -72,7 +66,7 @@ class Tracker(Solver):
 
     def example(self, frame: Problem, state: Any) -> Tensor:
         """The frame as `first_model` is to see it, with NaN at missing entries."""
-        return _with_holes(frame)
+        return with_holes(frame)
 
     def frame_gain(self, name: str) -> Tensor | float:
         """The gain on a hyperparameter that acts once per frame: the layers' geometric mean."""
@@ -115,7 +109,7 @@ class Tracker(Solver):
             )
         column = (*frame.shape[: -len(own)], math.prod(shape), 1)
         if mask is not None:
-            mask = _checked_mask(mask, frame).reshape(column)
+            mask = checked_mask(mask, frame).reshape(column)
         out = self(frame.reshape(column), mask, shape if len(shape) > 1 else None, state=state)
         low_rank, sparse, noise = (part.reshape(frame.shape) for part in out[:3])
         state = trees.with_tensors(out.state, [x.detach() for x in trees.tensors(out.state)])
@@ -131,7 +125,7 @@ class Tracker(Solver):
 
     def solve(self, problem: Problem, warm: WarmStart | None, **watch: Any) -> Run:
         memory = None if warm is None else self._resumed(problem, warm)
-        frames, scales = _frames(problem)
+        frames, scales = as_frames(problem)
         runs = []
         for frame in (
             tqdm(frames, type(self).__name__, leave=False) if watch["progress"] else frames
@@ -141,13 +135,13 @@ class Tracker(Solver):
             if watch["callback"] is not None:
                 watch["callback"](len(runs), run.residual)
         history = tuple(
-            _joined([run.history[: depth + 1][-1] for run in runs], scales, memory)
+            joined([run.history[: depth + 1][-1] for run in runs], scales, memory)
             for depth in range(max(len(run.history) for run in runs))
         )
-        return _joined(runs, scales, memory)._replace(history=history)
+        return joined(runs, scales, memory)._replace(history=history)
 
-    def _result(self, matrix: Tensor, problem: Problem, run: Run, sketch: Tensor) -> Decomposition:
-        result = super()._result(matrix, problem, run, sketch)
+    def result(self, matrix: Tensor, problem: Problem, run: Run, sketch: Tensor) -> Decomposition:
+        result = super().result(matrix, problem, run, sketch)
         return result._replace(state=_as_state(run.state.memory))
 
     def _memory_of(self, state: WarmStart) -> Memory:
@@ -169,23 +163,23 @@ class Tracker(Solver):
 
     def _advance(self, frame: Problem, memory: Memory | None, iterates: bool) -> tuple[Run, Memory]:
         model, count, window, untrained = memory or Memory(None, 0, (), frame.constant(1))
-        learning = _any(untrained)
+        learning = any_set(untrained)
         if model is None:
-            model = self._fitted(frame, (_with_holes(frame),))
-        elif learning and _any(empty := ops.norm(model[0]) == 0):
-            seed = self._fitted(frame, (_with_holes(frame),))
-            model = _chosen(empty, seed, model)
+            model = self._fitted(frame, (with_holes(frame),))
+        elif learning and any_set(empty := ops.norm(model[0]) == 0):
+            seed = self._fitted(frame, (with_holes(frame),))
+            model = chosen(empty, seed, model)
 
         frame = frame._replace(setup=self.focus(frame, model))
         run = self.run(frame, self.start(frame), keep_iterates=iterates)
         state, count = self.finish(frame, run.state), count + 1
-        model = _chosen(ops.norm(frame.matrix, -1) == 0, model, self.adapt(frame, state, count))
+        model = chosen(ops.norm(frame.matrix, -1) == 0, model, self.adapt(frame, state, count))
 
         if learning:
             window = (*window, self.example(frame, state))
             full = len(window) >= max(self.warmup, 3 * (getattr(self, "rank", None) or 0))
             if full or count == len(window) in _EARLY_TRAINING:
-                model = _chosen(untrained > 0, self._fitted(frame, window), model)
+                model = chosen(untrained > 0, self._fitted(frame, window), model)
             if full:  # after a blank lead-in, the next window is tried too
                 untrained, window = untrained * (ops.norm(window[0].nan_to_num()) == 0), ()
 
@@ -197,66 +191,7 @@ class Tracker(Solver):
         return run, Memory(model, count, window, untrained)
 
     def _fitted(self, frame: Problem, window: tuple[Tensor, ...]) -> Any:
-        matrix = torch.cat(window, 1).mT.contiguous()
-        missing = matrix.isnan()
-        masked = missing.any() if ops.eager() else frame.mask is not None
-        mask = (~missing).to(matrix) if masked else None
-        return self.first_model(frame._replace(matrix=matrix.nan_to_num(), mask=mask, setup=None))
-
-
-def _with_holes(frame: Problem) -> Tensor:
-    if frame.mask is None:
-        return frame.matrix
-    return frame.matrix.masked_fill(frame.mask == 0, torch.nan)
-
-
-def _any(flags: Tensor) -> bool:
-    """Whether any flag may be set."""
-    return not ops.eager() or bool(flags.any())
-
-
-def _chosen(flags: Tensor, model: Any, otherwise: Any) -> Any:
-    """`model` for the items with `flags` (batch, 1, 1). The narrower is padded with zeros."""
-    if not _any(flags):
-        return otherwise
-    if not _any(~flags):
-        return model
-
-    def padded(x: Tensor, other: Tensor) -> Tensor:
-        rows, columns = (max(other.shape[dim] - x.shape[dim], 0) for dim in (1, 2))
-        return F.pad(x, (0, columns, 0, rows))
-
-    pairs = zip(model, otherwise, strict=True)
-    return type(model)(*(torch.where(flags, padded(a, b), padded(b, a)) for a, b in pairs))
-
-
-def _frames(problem: Problem) -> tuple[list[Problem], Tensor]:
-    """Each column as a row at its own unit scale, and those scales (batch, 1, n)."""
-
-    def rows(x: Tensor) -> Tensor:
-        return x.permute(2, 0, 1)[:, :, None]
-
-    def each(x: Tensor) -> tuple[Tensor, ...]:
-        return x.unflatten(0, (problem.columns, -1)).unbind()
-
-    mask = None if problem.mask is None else rows(problem.mask) > 0
-    posed = pose(rows(problem.matrix), mask, None, problem.seed)
-    masks = [None] * problem.columns if posed.mask is None else each(posed.mask)
-    frames = [
-        Problem(matrix, mask, scale * problem.scale, problem.frame_shape, problem.seed)
-        for matrix, mask, scale in zip(each(posed.matrix), masks, each(posed.scale), strict=True)
-    ]
-    return frames, torch.cat(each(posed.scale), -1)
-
-
-def _joined(runs: list[Run], scales: Tensor, memory: Memory | None) -> Run:
-    """One run over all the columns."""
-    low_rank, sparse = (torch.cat([run.state[i] for run in runs], 1).mT * scales for i in (0, 1))
-    iterations, converged, residual, dual = (
-        torch.stack([getattr(run, name) for run in runs]) for name in Run._fields[1:5]
-    )
-    state = _Scan(low_rank, sparse, memory)
-    return Run(state, iterations.amax(0), converged.all(0), residual.amax(0), dual.amax(0))
+        return self.first_model(as_problem(frame, window))
 
 
 def _as_state(memory: Memory) -> WarmStart:

@@ -88,7 +88,7 @@ def checked_matrix(matrix: Any, copies: int = 1) -> Tensor:
     return matrix.to(dtype)
 
 
-def _checked_mask(mask: Any, matrix: Tensor) -> Tensor:
+def checked_mask(mask: Any, matrix: Tensor) -> Tensor:
     mask = as_tensor(mask, "mask").to(matrix.device)
     sides = zip(reversed(mask.shape), reversed(matrix.shape), strict=False)
     if mask.dim() > matrix.dim() or any(side not in (1, full) for side, full in sides):
@@ -109,7 +109,7 @@ def pose(matrix: Tensor, mask: Any, frame_shape: tuple[int, ...] | None, seed: i
                 " as the matrix holds one frame per column"
             )
     if mask is not None:
-        mask = _checked_mask(mask, matrix)
+        mask = checked_mask(mask, matrix)
         matrix = torch.where(mask, matrix, 0)
         mask = mask.reshape(-1, rows, columns).to(matrix)
     matrix = matrix.reshape(-1, rows, columns).contiguous()

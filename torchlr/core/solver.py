@@ -141,9 +141,10 @@ class Solver(Iterative):
             run = self.solve(
                 problem, state, keep_iterates=keep_iterates, progress=progress, callback=callback
             )
-            return self._result(matrix, problem, run, _sketch(problem))
+            return self.result(matrix, problem, run, _sketch(problem))
 
-    def _result(self, matrix: Tensor, problem: Problem, run: Run, sketch: Tensor) -> Decomposition:
+    def result(self, matrix: Tensor, problem: Problem, run: Run, sketch: Tensor) -> Decomposition:
+        """A run's parts in the shape and the units of the caller's `matrix`."""
         low_rank, sparse = self.parts(problem, run.state)
         low_rank = (low_rank * problem.scale).reshape(matrix.shape)
         sparse = (problem.observed(sparse) * problem.scale).reshape(matrix.shape)
@@ -160,7 +161,7 @@ class Solver(Iterative):
             run.residual.reshape(batch),
             run.dual_residual.reshape(batch),
             WarmStart(run.state, sketch),
-            tuple(self._result(matrix, problem, earlier, sketch) for earlier in run.history),
+            tuple(self.result(matrix, problem, earlier, sketch) for earlier in run.history),
         )
 
 

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.regression import weighted_regression
-from torchlr.solvers.estimates import Factors, line_deviations
-from torchlr.solvers.reweighted import Centred, deviation, with_mean
+from torchlr.solvers.steps.deviations import line_deviations, misfit_level
+from torchlr.solvers.steps.factors import Factors, with_mean
+from torchlr.solvers.steps.refiner import Centred
 
 
 class State(NamedTuple):
@@ -53,7 +54,7 @@ class RSL(Centred):
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         misfit = self.factors(state).misfit(problem)
-        scale = line_deviations(misfit)[0].maximum(deviation(problem, misfit))
+        scale = line_deviations(misfit)[0].maximum(misfit_level(problem, misfit))
         inverse_scale = 1 / (scale * state.widening * self.width * layer.gain("width"))
         weights = problem.observed((inverse_scale / (1 + (misfit * inverse_scale) ** 2)) ** 2)
         # Fitted to the misfit, a direction that the data leave open stays where it is.

@@ -8,8 +8,10 @@ from torchlr.core import Layer, Problem, register
 from torchlr.ops.linalg import MATRIX
 from torchlr.ops.regression import outer_products, weighted_sums
 from torchlr.solvers.bayesian.variational import Posterior, Rows, infer_rows, noise_weights
-from torchlr.solvers.estimates import Factors, unit_columns
-from torchlr.solvers.reweighted import LEAST_DEVIATION, Refiner, neighbourhood_mean
+from torchlr.solvers.steps.deviations import LEAST_DEVIATION
+from torchlr.solvers.steps.factors import Factors, unit_columns
+from torchlr.solvers.steps.frames import neighbourhood_mean
+from torchlr.solvers.steps.refiner import Refiner
 
 
 class SpikeAndSlab(NamedTuple):

@@ -5,7 +5,7 @@ from torch import Tensor
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.linalg import MATRIX
 from torchlr.solvers.bayesian.variational import Posterior, Variational
-from torchlr.solvers.reweighted import LEAST_DEVIATION
+from torchlr.solvers.steps.deviations import LEAST_DEVIATION
 
 
 class State(NamedTuple):

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.linalg import MATRIX
 from torchlr.solvers.bayesian.variational import Posterior, Variational
-from torchlr.solvers.mixture import Mixture, component_variances, mix
+from torchlr.solvers.steps.mixture import Mixture, component_variances, mix
 
 
 class State(NamedTuple):

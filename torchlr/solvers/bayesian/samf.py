@@ -5,8 +5,8 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
-from torchlr.solvers.estimates import active_columns
-from torchlr.solvers.reweighted import LEAST_DEVIATION
+from torchlr.solvers.steps.deviations import LEAST_DEVIATION
+from torchlr.solvers.steps.rank import active_columns
 
 _GROUPS = ("entries", "rows", "columns")
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from torchlr.core import Problem
 from torchlr.ops.regression import apply_each, inverses, outer_products, weighted_sums
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.reweighted import LEAST_DEVIATION, Refiner
+from torchlr.solvers.steps.deviations import LEAST_DEVIATION, observed_mean
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.refiner import Refiner
 
 
 class Rows(NamedTuple):
@@ -87,3 +88,23 @@ class Variational(Refiner):
 def noise_weights(problem: Problem, variance: Tensor) -> Tensor:
     """The precision of each entry under noise of `variance`: zero where it is missing."""
     return problem.observed(1 / variance)
+
+
+class SparsePosterior(NamedTuple):
+    """The mean of S, its next prior variances, and the share of the data that it explains."""
+
+    mean: Tensor
+    prior_variance: Tensor
+    freedom: Tensor
+
+
+def first_noise(problem: Problem, misfit: Tensor) -> Tensor:
+    """A generous noise variance, since inference lowers it readily and raises it hardly at all."""
+    ceiling = (0.2 * problem.setup.size) ** 2
+    return observed_mean(problem, misfit**2).minimum(ceiling) + LEAST_DEVIATION**2
+
+
+def infer_noise(problem: Problem, posterior: Posterior, rest: Tensor, spread: Tensor) -> Tensor:
+    """The noise variance, from what L and S leave, L's uncertainty, and that of S in `spread`."""
+    squares = problem.observed(posterior.variances().addcmul(rest, rest))
+    return observed_mean(problem, squares) + spread + LEAST_DEVIATION**2

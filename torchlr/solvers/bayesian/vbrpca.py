@@ -3,8 +3,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.bayesian.variational import Posterior, Variational, noise_weights
-from torchlr.solvers.reweighted import LEAST_DEVIATION, observed_mean
+from torchlr.solvers.bayesian.variational import (
+    Posterior,
+    SparsePosterior,
+    Variational,
+    first_noise,
+    infer_noise,
+    noise_weights,
+)
+from torchlr.solvers.steps.deviations import observed_mean
 
 
 class State(NamedTuple):
@@ -14,32 +21,12 @@ class State(NamedTuple):
     noise_variance: Tensor
 
 
-class SparsePosterior(NamedTuple):
-    """The mean of S, its next prior variances, and the share of the data that it explains."""
-
-    mean: Tensor
-    prior_variance: Tensor
-    freedom: Tensor
-
-
 def infer_sparse(problem: Problem, misfit: Tensor, prior: Tensor, noise: Tensor) -> SparsePosterior:
     """Sparse Bayesian learning of each entry of `misfit`, with MacKay's update of its `prior`."""
     prior = prior + 1e-4 * noise  # from zero, an entry could never come back
     shrinkage = problem.observed(prior / (prior + noise))
     mean = shrinkage * misfit
     return SparsePosterior(mean, mean * misfit, observed_mean(problem, shrinkage))
-
-
-def first_noise(problem: Problem, misfit: Tensor) -> Tensor:
-    """A generous noise variance, since inference lowers it readily and raises it hardly at all."""
-    ceiling = (0.2 * problem.setup.size) ** 2
-    return observed_mean(problem, misfit**2).minimum(ceiling) + LEAST_DEVIATION**2
-
-
-def infer_noise(problem: Problem, posterior: Posterior, rest: Tensor, spread: Tensor) -> Tensor:
-    """The noise variance, from what L and S leave, L's uncertainty, and that of S in `spread`."""
-    squares = problem.observed(posterior.variances().addcmul(rest, rest))
-    return observed_mean(problem, squares) + spread + LEAST_DEVIATION**2
 
 
 @register("vbrpca", family="Bayesian")

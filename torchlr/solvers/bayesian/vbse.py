@@ -5,9 +5,15 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Decomposition, Layer, Problem, register
 from torchlr.ops.linalg import MATRIX
-from torchlr.solvers.bayesian.variational import Posterior, Variational, noise_weights
-from torchlr.solvers.bayesian.vbrpca import SparsePosterior, first_noise, infer_noise
-from torchlr.solvers.reweighted import observed_mean
+from torchlr.solvers.bayesian.variational import (
+    Posterior,
+    SparsePosterior,
+    Variational,
+    first_noise,
+    infer_noise,
+    noise_weights,
+)
+from torchlr.solvers.steps.deviations import observed_mean
 
 
 class State(NamedTuple):

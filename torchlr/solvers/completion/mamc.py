@@ -4,20 +4,10 @@ from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.alm import Lagrangian
-from torchlr.solvers.estimates import (
-    misfit_deviations,
-)
-from torchlr.solvers.frames import to_columns, to_frames
-from torchlr.solvers.pursuit import (
-    Iterate,
-    Pursuit,
-    Setup,
-    ascend,
-    grown,
-    shrink_nuclear,
-    shrink_sparse,
-)
+from torchlr.solvers.steps.deviations import misfit_deviations
+from torchlr.solvers.steps.frames import neighbourhood_mean
+from torchlr.solvers.steps.lagrangian import Lagrangian
+from torchlr.solvers.steps.pursuit import Iterate, Pursuit, Setup, alternate, grown
 
 
 def _change(problem: Problem) -> Tensor:
@@ -28,9 +18,7 @@ def _change(problem: Problem) -> Tensor:
     change = F.pad(steps, (1, 0)) + F.pad(steps, (0, 1))
     if problem.frame_shape is None:
         return change
-    frames = to_frames(change, problem.frame_shape)
-    pooled = F.avg_pool2d(frames.flatten(0, 1), 3, 1, 1, count_include_pad=False)
-    return to_columns(pooled.reshape(frames.shape)).contiguous()
+    return neighbourhood_mean(change, problem.frame_shape).contiguous()
 
 
 @register("mamc", family="Completion")
@@ -78,10 +66,5 @@ class MAMC(Lagrangian, Pursuit):
         return Iterate.zero(problem, 1.25 / problem.setup.spectral_norm)
 
     def step(self, problem: Problem, state: Iterate, layer: Layer) -> Iterate:
-        penalty = state.penalty * layer.gain("penalty")
-        shifted = problem.matrix.addcmul(state.dual, 1 / penalty)
-        sparse = shrink_sparse(problem, layer, shifted - state.low_rank, 1 / penalty)
-        low_rank, spectrum = shrink_nuclear(shifted - sparse, 1 / penalty, state.spectrum)
-        dual = ascend(problem, state.dual, penalty * layer.gain("dual_step"), low_rank, sparse)
-        penalty = grown(penalty, self.growth, problem.setup.spectral_norm)
-        return Iterate(low_rank, sparse, dual, penalty, spectrum)
+        penalty = grown(state.penalty, self.growth, problem.setup.spectral_norm)
+        return alternate(problem, layer, state)._replace(penalty=penalty)

@@ -1,11 +1,9 @@
 from torch import Tensor
 
 from torchlr.core import Problem, register
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.factored_alm import (
-    FactoredPursuit,
-    procrustes_sweep,
-)
+from torchlr.solvers.steps.factored_lagrangian import FactoredPursuit
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.refits import procrustes_sweep
 
 
 @register("rmc-mf", family="Completion")
@@ -33,4 +31,4 @@ class RMCMF(FactoredPursuit):
     """
 
     def refit(self, problem: Problem, old: Factors, correction: Tensor, shrink: Tensor) -> Factors:
-        return procrustes_sweep(old, correction, shrink, 1)
+        return procrustes_sweep(old, correction, shrink)

@@ -2,9 +2,9 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Problem, register
-from torchlr.solvers.estimates import Factors, partial_svd
-from torchlr.solvers.factored import corrected
-from torchlr.solvers.thresholded import Thresholded
+from torchlr.solvers.steps.factors import Factors, corrected
+from torchlr.solvers.steps.refits import partial_svd
+from torchlr.solvers.steps.thresholded import Thresholded
 
 
 @register("rmc-sigma", family="Completion")

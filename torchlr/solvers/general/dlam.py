@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.alm import Lagrangian, pcp_weight
 from torchlr.solvers.general.penalties import L1, Nuclear, Penalty
 from torchlr.solvers.general.terms import Active, Block, Term, gains_of, settle
-from torchlr.solvers.pursuit import ascend, grown, remainder, spectral_scale
+from torchlr.solvers.steps.lagrangian import Lagrangian, pcp_weight
+from torchlr.solvers.steps.pursuit import ascend, grown, remainder, spectral_scale
 
 _ROLES = ("low_rank", "sparse", "noise", "background", "foreground")
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torchlr import ops
 from torchlr.core import Layer, Problem
 from torchlr.ops.penalties import GRADIENT_BOUND
-from torchlr.solvers.frames import to_columns, to_frames
 from torchlr.solvers.general.penalties import Context, Penalty, Spectral, TotalVariation
+from torchlr.solvers.steps.frames import to_columns, to_frames
 
 
 class Term(NamedTuple):

@@ -1,4 +1,5 @@
 """Robust low-rank minimisation."""
+
 from torchlr.solvers.minimization.brmf import BRMF
 from torchlr.solvers.minimization.decolor import DECOLOR
 from torchlr.solvers.minimization.drmf import DRMF

@@ -6,8 +6,9 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.regression import apply_each, inverses, outer_products, weighted_sums
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.reweighted import LEAST_DEVIATION, Refiner, Start, deviation
+from torchlr.solvers.steps.deviations import LEAST_DEVIATION, misfit_level
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.refiner import Refiner, Start
 
 _OFFSETS = 4099  # a prime, so that the draws of 680 iterations all start at different places
 
@@ -105,7 +106,7 @@ class BRMF(Refiner):
 
         misfit = state.sample.misfit(problem)
         variance = draw(misfit.abs() * state.rate.rsqrt(), state.rate, 0) + LEAST_DEVIATION**2
-        padded = variance + (deviation(problem, misfit) * layer.gain("noise")) ** 2
+        padded = variance + (misfit_level(problem, misfit) * layer.gain("noise")) ** 2
         rate = draw(padded.rsqrt() * (layer.gain("tail") / setup.size), padded, 1)
         rate = problem.filled(rate.clamp_min(1e-6), state.rate)
 

@@ -8,8 +8,10 @@ from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
 from torchlr.ops import mrf
 from torchlr.ops.linalg import MATRIX
-from torchlr.solvers import estimates
-from torchlr.solvers.support import background_rank, contiguous_support, no_flows
+from torchlr.solvers.steps.rank import active_columns, estimate_rank
+from torchlr.solvers.steps.refits import partial_svd
+from torchlr.solvers.steps.starts import background_rank, robust_fit
+from torchlr.solvers.steps.support import contiguous_support, no_flows
 
 _IMPUTATIONS = 3
 
@@ -74,19 +76,19 @@ class DECOLOR(Solver):
         if self.rank is not None:
             return Setup(self.rank, least_threshold)
         usual = math.isqrt(min(problem.rows, problem.columns))
-        return Setup(estimates.estimate_rank(problem).clamp_min(usual), least_threshold)
+        return Setup(estimate_rank(problem).clamp_min(usual), least_threshold)
 
     def start(self, problem: Problem) -> State:
         first_rank = background_rank(problem).clamp_max(problem.setup.rank)
-        low_rank = estimates.robust_fit(problem, first_rank).product()
+        low_rank = robust_fit(problem, first_rank).product()
         zero = torch.zeros_like(low_rank)
         flows = no_flows(zero, problem.frame_shape)
         state = State(low_rank, zero, zero, problem.constant(0), problem.constant(0), flows)
         # Outliers still swell the deviation, and those missed now would enter L.
         state = self._label(problem, state, problem.observed(1 - zero), gain=0.5)
         rest = problem.observed((1 - state.support) * (problem.matrix - low_rank))
-        spanned = estimates.active_columns(problem, problem.setup.rank + 1)
-        right = estimates.partial_svd(low_rank + rest, spanned, problem.seed).right
+        spanned = active_columns(problem, problem.setup.rank + 1)
+        right = partial_svd(low_rank + rest, spanned, problem.seed).right
         return state._replace(right=right, shrinkage=2 * ops.spectral_norm(rest, steps=3))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:

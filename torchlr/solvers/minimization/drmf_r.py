@@ -1,7 +1,7 @@
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.column_trimming import ColumnTrimming, Subspace
-from torchlr.solvers.estimates import Factors, partial_svd, unit_columns
-from torchlr.solvers.factored import corrected
+from torchlr.solvers.steps.column_trimming import ColumnTrimming, Subspace
+from torchlr.solvers.steps.factors import Factors, corrected, unit_columns
+from torchlr.solvers.steps.refits import partial_svd
 
 
 @register("drmf-r", family="Low-rank minimisation")

@@ -3,9 +3,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.mixture import Mixture, component_variances
-from torchlr.solvers.reweighted import Refiner, weighted_sweep
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.mixture import Mixture, component_variances
+from torchlr.solvers.steps.refiner import Refiner
+from torchlr.solvers.steps.refits import weighted_sweep
 
 
 class State(NamedTuple):

@@ -1,7 +1,8 @@
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.regression import weighted_regression
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.reweighted import Refiner, laplace_weights
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.refiner import Refiner
+from torchlr.solvers.steps.refits import laplace_weights
 
 
 @register("prmf", family="Low-rank minimisation")

@@ -1,11 +1,11 @@
 from torch import Tensor
 
-from torchlr.core import Problem, register
-from torchlr.solvers.estimates import Factors, active_columns
-from torchlr.solvers.factored_alm import (
-    FactoredPursuit,
-    procrustes_sweep,
-)
+from torchlr.core import Layer, Problem, register
+from torchlr.solvers.steps.clipping import clipped
+from torchlr.solvers.steps.factored_lagrangian import FactoredPursuit, Split
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.rank import active_columns
+from torchlr.solvers.steps.refits import procrustes_sweep
 
 
 @register("regl1-alm", family="Low-rank minimisation")
@@ -21,13 +21,13 @@ class RegL1ALM(FactoredPursuit):
     Choose it: when the rank is known and entries are missing, as in structure from motion.
 
     Departures: it starts from the SVD of the winsorized matrix. The Gauss-Seidel sweeps are fixed
-    in number, and S is updated once per iteration.
+    in number, where the paper runs them to convergence.
 
     Args:
         rank: The rank of L; estimated by default.
         sparse_weight: Lambda, the inverse of the paper's.
         growth: The factor on the penalty per iteration.
-        sweeps: The updates of U and V per iteration.
+        sweeps: The updates of S, U and V per update of the multiplier.
 
     >>> import torch
     >>> out = RegL1ALM()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
@@ -48,4 +48,13 @@ class RegL1ALM(FactoredPursuit):
         return active_columns(problem, self.rank)
 
     def refit(self, problem: Problem, old: Factors, correction: Tensor, shrink: Tensor) -> Factors:
-        return procrustes_sweep(old, correction, shrink, self.sweeps)
+        return procrustes_sweep(old, correction, shrink)
+
+    def step(self, problem: Problem, state: Split, layer: Layer) -> Split:
+        state = super().step(problem, state, layer)
+        factors, threshold = state.factors, state.threshold
+        shrink = threshold * self.nuclear_weight(problem, layer)
+        for _ in range(self.sweeps - 1):  # S, U and V again, under the same multiplier
+            correction = clipped(factors.misfit(problem).addcmul(state.dual, threshold), threshold)
+            factors = self.refit(problem, factors, correction, shrink)
+        return state._replace(factors=factors)

@@ -1,8 +1,9 @@
 from torch import Tensor
 
 from torchlr.core import Problem, register
-from torchlr.solvers.estimates import Factors, least_squares_sweep
-from torchlr.solvers.thresholded import Thresholded
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.refits import least_squares_sweep
+from torchlr.solvers.steps.thresholded import Thresholded
 
 
 @register("rrf", family="Low-rank minimisation")

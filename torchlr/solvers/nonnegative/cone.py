@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Problem
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.reweighted import Refiner, Start
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.refiner import Refiner, Start
 
 CLOSING = 0.9  # the factor per iteration on the gap of `feasible_start`
 Prox = Callable[[Tensor, Tensor], Tensor]

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.estimates import Factors
 from torchlr.solvers.nonnegative.cone import CLOSING, NonNegative
-from torchlr.solvers.reweighted import deviation
+from torchlr.solvers.steps.deviations import misfit_level
+from torchlr.solvers.steps.factors import Factors
 
 
 class State(NamedTuple):
@@ -53,7 +53,7 @@ class MahNMF(NonNegative):
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         width = self.smoothing * layer.gain("smoothing") / state.sweeps
-        width = width * (deviation(problem, state.factors.misfit(problem)) + state.gap)
+        width = width * (misfit_level(problem, state.factors.misfit(problem)) + state.gap)
         left, right = state.factors
         left = self._descend(problem, left, right, width, layer, turned=False)
         right = self._descend(problem, right, left, width, layer, turned=True)

@@ -5,9 +5,9 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.penalties import log_threshold
-from torchlr.solvers.estimates import Factors
 from torchlr.solvers.nonnegative.cone import CLOSING, NonNegative, coordinate_sweep
-from torchlr.solvers.reweighted import deviation
+from torchlr.solvers.steps.deviations import misfit_level
+from torchlr.solvers.steps.factors import Factors
 
 
 class State(NamedTuple):
@@ -56,7 +56,7 @@ class RANMF(NonNegative):
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         left, right = state.factors
         misfit = state.factors.misfit(problem)
-        noise = deviation(problem, misfit)
+        noise = misfit_level(problem, misfit)
         threshold = (noise + state.gap) * self.threshold * layer.gain("threshold")
         sparse = log_threshold(misfit, threshold, 2 * threshold)
         rest = misfit - sparse

@@ -6,9 +6,10 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Decomposition, Layer, Problem, register
 from torchlr.ops.regression import outer_products, weighted_sums
-from torchlr.solvers.estimates import Factors
 from torchlr.solvers.nonnegative.cone import NonNegative, coordinate_sweep
-from torchlr.solvers.reweighted import Start, laplace_weights
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.refiner import Start
+from torchlr.solvers.steps.refits import laplace_weights
 
 
 class State(NamedTuple):

@@ -1,4 +1,5 @@
 """Robust PCA with other models of the outliers."""
+
 from torchlr.solvers.outliers.dmd import DMD
 from torchlr.solvers.outliers.irls import IRLS
 from torchlr.solvers.outliers.lhr import LHR

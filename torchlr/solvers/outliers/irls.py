@@ -1,8 +1,11 @@
 from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.reweighted import Refiner, deviation, neighbourhood_mean, weighted_sweep
+from torchlr.solvers.steps.deviations import misfit_level
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.frames import neighbourhood_mean
+from torchlr.solvers.steps.refiner import Refiner
+from torchlr.solvers.steps.refits import weighted_sweep
 
 
 @register("irls", family="Other outlier models")
@@ -44,7 +47,7 @@ class IRLS(Refiner):
 
     def step(self, problem: Problem, state: Factors, layer: Layer) -> Factors:
         misfit = state.misfit(problem)
-        noise = deviation(problem, misfit)
+        noise = misfit_level(problem, misfit)
         error = misfit.abs() / noise
         fade = self._fade(problem, error, self.decay * layer.gain("decay"))
         sizes = (error * fade).clamp_min(0.1)

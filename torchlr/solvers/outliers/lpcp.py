@@ -5,8 +5,10 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
 from torchlr.ops import mrf
-from torchlr.solvers import estimates
-from torchlr.solvers.support import as_grid, background_rank
+from torchlr.solvers.steps.deviations import robust_deviation
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.starts import background_rank, robust_fit
+from torchlr.solvers.steps.support import as_grid
 
 _SHRINKAGE = 0.2  # beta over the Bregman penalty
 _BREGMAN_STEPS = 3
@@ -14,7 +16,7 @@ _BREGMAN_STEPS = 3
 
 class Setup(NamedTuple):
     threshold: Tensor
-    guess: estimates.Factors
+    guess: Factors
 
 
 class State(NamedTuple):
@@ -65,8 +67,8 @@ class LPCP(Solver):
         self.require_positive("threshold", "row_weight", "locality", "smoothness")
 
     def prepare(self, problem: Problem) -> Setup:
-        guess = estimates.robust_fit(problem, background_rank(problem))
-        level = estimates.robust_deviation(guess.misfit(problem), problem.mask)
+        guess = robust_fit(problem, background_rank(problem))
+        level = robust_deviation(guess.misfit(problem), problem.mask)
         return Setup(self.threshold * level.clamp_min(0.005), guess)
 
     def _atoms(self, problem: Problem, matrix: Tensor) -> Tensor:

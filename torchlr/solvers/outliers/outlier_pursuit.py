@@ -5,8 +5,14 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
-from torchlr.solvers import estimates
-from torchlr.solvers.pursuit import Setup, accelerate, shrink_nuclear, spectral_scale
+from torchlr.solvers.steps.pursuit import (
+    Setup,
+    accelerate,
+    remainder,
+    shrink_nuclear,
+    spectral_scale,
+)
+from torchlr.solvers.steps.rank import estimate_rank
 
 
 class State(NamedTuple):
@@ -62,7 +68,7 @@ class OutlierPursuit(Solver):
 
     def prepare(self, problem: Problem) -> Setup:
         if self.sparse_weight is None:
-            rank = estimates.estimate_rank(problem).to(problem.scale)
+            rank = estimate_rank(problem).to(problem.scale)
             weight = ((rank.sqrt() + 3.5) / problem.columns**0.5).clamp_max(0.7)
         else:
             weight = problem.constant(self.sparse_weight)
@@ -75,7 +81,7 @@ class OutlierPursuit(Solver):
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         weight, spectral_norm, noise = problem.setup
-        gap = problem.observed((problem.matrix - state.low_rank_ahead).sub_(state.sparse_ahead))
+        gap = problem.observed(remainder(problem, state.low_rank_ahead, state.sparse_ahead))
         threshold = state.relaxation * layer.gain("relaxation") / 2
         low_rank, spectrum = shrink_nuclear(
             state.low_rank_ahead.add(gap, alpha=0.5), threshold, state.spectrum
@@ -91,6 +97,6 @@ class OutlierPursuit(Solver):
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
         """The change of L, or else how far the fit is from the constraint."""
-        gap = problem.observed((problem.matrix - after.low_rank).sub_(after.sparse))
-        excess = problem.relative(gap) - problem.setup.noise
+        gap = problem.observed(remainder(problem, after.low_rank, after.sparse))
+        excess = problem.relative(gap) - problem.setup.level
         return excess.maximum(problem.relative(after.low_rank - before.low_rank))

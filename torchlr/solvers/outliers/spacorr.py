@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from torchlr import ops
-from torchlr.core import Layer, Problem, Solver, register
-from torchlr.solvers.alm import pcp_weight
-from torchlr.solvers.estimates import noise_level
+from torchlr.core import Layer, Problem, register
+from torchlr.solvers.steps.lagrangian import pcp_weight
+from torchlr.solvers.steps.noise import noise_level
+from torchlr.solvers.steps.pursuit import Pursuit, Setup, shrink_nuclear
 
 
 class State(NamedTuple):
@@ -17,13 +18,8 @@ class State(NamedTuple):
     spectrum: ops.Spectrum
 
 
-class Setup(NamedTuple):
-    weight: Tensor
-    smoothing: Tensor
-
-
 @register("spacorr", family="Other outlier models")
-class SpaCorr(Solver):
+class SpaCorr(Pursuit):
     """Robust decomposition with sparse corruptions, with a bound on the clean entries.
 
     Objective: `|L|_* + lambda |S|_1 + |A - L - S|_F^2 / (2 mu)` subject to `|A - S|_inf <= b`.
@@ -43,28 +39,28 @@ class SpaCorr(Solver):
     """
 
     learnable = ("smoothing", "sparse_weight", "momentum")
-    takes_mask = stationary = True
+    stationary = True
     continuation = ("smoothing",)
 
     bound: float | None = None
-    sparse_weight: float | None = None
     smoothing: float | None = None
     tolerance: float = 5e-3
     max_iterations: int = 200
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("bound", "sparse_weight", "smoothing")
+        self.require_positive("bound", "smoothing")
 
     def prepare(self, problem: Problem) -> Setup:
-        weight = pcp_weight(problem, self.sparse_weight)
-        if self.smoothing is not None:
-            return Setup(weight, self.smoothing / problem.scale)
-        return Setup(weight, noise_level(problem).clamp_min(3e-4) / pcp_weight(problem))
+        if self.smoothing is None:
+            smoothing = noise_level(problem).clamp_min(3e-4) / pcp_weight(problem)
+        else:
+            smoothing = self.smoothing / problem.scale
+        return super().prepare(problem)._replace(level=smoothing)
 
     def start(self, problem: Problem) -> State:
         zero = torch.zeros_like(problem.matrix)
-        smoothing = (0.25 * ops.spectral_norm(problem.matrix)).maximum(problem.setup.smoothing)
+        smoothing = (0.25 * problem.setup.spectral_norm).maximum(problem.setup.level)
         return State(zero, zero, zero, smoothing, ops.Spectrum.unknown(zero))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
@@ -74,16 +70,14 @@ class SpaCorr(Solver):
         clean = matrix.clamp(ahead - cut, ahead + cut)  # A minus the soft-thresholded misfit
         if self.bound is not None:
             clean = clean.clamp(-self.bound / problem.scale, self.bound / problem.scale)
-        low_rank, spectrum = ops.shrink_spectrum(
-            problem.filled(clean, ahead), ops.soft_shrinkage(smoothing), state.spectrum
-        )
+        low_rank, spectrum = shrink_nuclear(problem.filled(clean, ahead), smoothing, state.spectrum)
         # L moves by about mu per iteration at most, so mu must not fall before L has caught up.
         moved = 0.5 * ops.norm(low_rank - state.low_rank)
         smoothing = moved.clamp(0.7 * state.smoothing, state.smoothing)
-        smoothing = smoothing.maximum(problem.setup.smoothing)
+        smoothing = smoothing.maximum(problem.setup.level)
         return State(low_rank, state.low_rank, matrix - clean, smoothing, spectrum)
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
-        cooling = before.smoothing / problem.setup.smoothing - 1
+        cooling = before.smoothing / problem.setup.level - 1
         cut = before.smoothing * problem.setup.weight
         return problem.relative(after.low_rank - before.low_rank) / cut + cooling

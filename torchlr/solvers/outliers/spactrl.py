@@ -5,8 +5,9 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.reweighted import LEAST_DEVIATION, Centred, deviation, with_mean
+from torchlr.solvers.steps.deviations import LEAST_DEVIATION, misfit_level
+from torchlr.solvers.steps.factors import Factors, with_mean
+from torchlr.solvers.steps.refiner import Centred
 
 _DIMS = {"entries": None, "columns": -2, "rows": -1}
 
@@ -78,7 +79,7 @@ class SpaCtrl(Centred):
     def _shrink(self, problem: Problem, misfit: Tensor, last: Tensor, layer: Layer) -> Tensor:
         dim = _DIMS[self.group]
         if dim is None:
-            typical, size = deviation(problem, misfit), last.abs()
+            typical, size = misfit_level(problem, misfit), last.abs()
         else:
             typical, size = ops.median(ops.norm(misfit, dim)) + LEAST_DEVIATION, ops.norm(last, dim)
         cut = typical * self.threshold * layer.gain("threshold")

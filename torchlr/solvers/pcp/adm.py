@@ -1,8 +1,8 @@
 from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.alm import Lagrangian, balanced_penalty
-from torchlr.solvers.pursuit import Iterate, Pursuit, ascend, shrink_nuclear, shrink_sparse
+from torchlr.solvers.steps.lagrangian import Lagrangian, balanced_penalty
+from torchlr.solvers.steps.pursuit import Iterate, Pursuit, alternate
 
 
 @register("adm", family="Principal component pursuit")
@@ -32,12 +32,7 @@ class ADM(Lagrangian, Pursuit):
         return Iterate.zero(problem, balanced_penalty(problem))
 
     def step(self, problem: Problem, state: Iterate, layer: Layer) -> Iterate:
-        penalty = state.penalty * layer.gain("penalty")
-        shifted = problem.matrix.addcmul(state.dual, 1 / penalty)
-        sparse = shrink_sparse(problem, layer, shifted - state.low_rank, 1 / penalty)
-        low_rank, spectrum = shrink_nuclear(shifted.sub_(sparse), 1 / penalty, state.spectrum)
-        dual = ascend(problem, state.dual, penalty * layer.gain("dual_step"), low_rank, sparse)
-        return Iterate(low_rank, sparse, dual, state.penalty, spectrum)
+        return alternate(problem, layer, state)
 
     def residual(self, problem: Problem, before: Iterate, after: Iterate) -> Tensor:
         moved = problem.relative(after.low_rank - before.low_rank)

@@ -5,8 +5,15 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.alm import Lagrangian
-from torchlr.solvers.pursuit import Pursuit, grown, shrink_nuclear, shrink_sparse, spectral_scale
+from torchlr.solvers.steps.lagrangian import Lagrangian
+from torchlr.solvers.steps.pursuit import (
+    Pursuit,
+    grown,
+    remainder,
+    shrink_nuclear,
+    shrink_sparse,
+    spectral_scale,
+)
 
 
 class State(NamedTuple):
@@ -66,7 +73,7 @@ class EALM(Lagrangian, Pursuit):
         shifted = problem.matrix.addcmul(state.dual, 1 / penalty)
         sparse = shrink_sparse(problem, layer, shifted - state.low_rank, 1 / penalty)
         low_rank, spectrum = shrink_nuclear(shifted.sub_(sparse), 1 / penalty, state.spectrum)
-        gap, sweeps = (problem.matrix - low_rank).sub_(sparse), state.sweeps + 1
+        gap, sweeps = remainder(problem, low_rank, sparse), state.sweeps + 1
         settled = ops.norm(low_rank - state.low_rank) <= self.inner_tolerance * ops.norm(gap)
         solved = settled | (sweeps >= self.max_sweeps)
         dual = state.dual.addcmul(gap, penalty * solved)

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
-from torchlr.solvers import estimates
-from torchlr.solvers.estimates import Factors
+from torchlr.solvers.steps.deviations import robust_deviation
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.rank import active_columns
+from torchlr.solvers.steps.refits import partial_svd
 
 _DEVIATIONS = 3.0
 _DECAY = 0.7
@@ -54,7 +56,7 @@ class FPCP(Solver):
         self.require_positive("threshold")
 
     def prepare(self, problem: Problem) -> Tensor:
-        return estimates.active_columns(problem, self.rank)
+        return active_columns(problem, self.rank)
 
     def start(self, problem: Problem) -> State:
         batch, width = len(problem.matrix), problem.setup.shape[-1]
@@ -69,13 +71,13 @@ class FPCP(Solver):
         # A - S is L plus what thresholding left of the misfit.
         target = state.misfit.clamp(-bound, bound).baddbmm(left, right.mT)
         active = allowed * (index < state.rank)
-        factors = estimates.partial_svd(target, active, problem.seed, state.factors)
+        factors = partial_svd(target, active, problem.seed, state.factors)
         values = ops.norm(factors.left.detach(), -2)
         last = (values * (index == state.rank - 1)).sum(-1, keepdim=True)
         rank = state.rank + (last > _GROWTH_SHARE * (values.sum(-1, keepdim=True) - last))
         misfit = factors.misfit(problem)
         if self.threshold is None:
-            threshold = _DEVIATIONS * estimates.robust_deviation(misfit, problem.mask)
+            threshold = _DEVIATIONS * robust_deviation(misfit, problem.mask)
             threshold = threshold.maximum(_DECAY * state.threshold)
         else:
             threshold = self.threshold / problem.scale

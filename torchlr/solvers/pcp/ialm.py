@@ -4,8 +4,8 @@ from torch import Tensor, nn
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.linalg import MATRIX
-from torchlr.solvers.alm import Lagrangian
-from torchlr.solvers.pursuit import Iterate, Pursuit, grown, shrink_nuclear
+from torchlr.solvers.steps.lagrangian import Lagrangian
+from torchlr.solvers.steps.pursuit import Iterate, Pursuit, grown, shrink_nuclear
 
 _PATIENCE = 40  # iterations after which the penalty only grows, so that the loop ends
 

@@ -2,8 +2,15 @@ import torch
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.alm import Lagrangian
-from torchlr.solvers.pursuit import Iterate, Pursuit, ascend, grown, shrink_nuclear, shrink_sparse
+from torchlr.solvers.steps.lagrangian import Lagrangian
+from torchlr.solvers.steps.pursuit import (
+    Iterate,
+    Pursuit,
+    ascend,
+    grown,
+    shrink_nuclear,
+    shrink_sparse,
+)
 
 _DAMPING = 1.02  # eta, which must exceed the squared norm of the constraint's operators
 

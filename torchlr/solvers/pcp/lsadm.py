@@ -1,6 +1,6 @@
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.alm import Lagrangian
-from torchlr.solvers.pursuit import Iterate, Pursuit, grown, shrink_nuclear, shrink_sparse
+from torchlr.solvers.steps.lagrangian import Lagrangian
+from torchlr.solvers.steps.pursuit import Iterate, Pursuit, grown, shrink_nuclear, shrink_sparse
 
 
 @register("lsadm", family="Principal component pursuit")

@@ -4,15 +4,17 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.estimates import Factors, completion_step, spectral_start, unit_columns
-from torchlr.solvers.factored import (
-    Alternating,
+from torchlr.solvers.steps.clipping import within
+from torchlr.solvers.steps.factored import Alternating
+from torchlr.solvers.steps.factors import (
+    Factors,
     largest_entry,
     largest_move,
     peak_ratio,
-    tangent_step,
-    within,
+    unit_columns,
 )
+from torchlr.solvers.steps.refits import completion_step, tangent_step
+from torchlr.solvers.steps.starts import spectral_start
 
 _SLOWEST = 0.7  # the decay while L still moves
 

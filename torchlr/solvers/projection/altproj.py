@@ -6,14 +6,12 @@ from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.estimates import (
-    Factors,
-    completion_step,
-    one_more,
-    partial_svd,
-    spectral_start,
-)
-from torchlr.solvers.factored import Alternating, corrected, peak_ratio, within
+from torchlr.solvers.steps.clipping import within
+from torchlr.solvers.steps.factored import Alternating
+from torchlr.solvers.steps.factors import Factors, corrected, peak_ratio
+from torchlr.solvers.steps.rank import one_more
+from torchlr.solvers.steps.refits import completion_step, partial_svd
+from torchlr.solvers.steps.starts import spectral_start
 
 
 class State(NamedTuple):

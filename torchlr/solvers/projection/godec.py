@@ -1,17 +1,9 @@
 from torch import Tensor
 
-from torchlr import ops
 from torchlr.core import Problem, register
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.factored import times_left, times_right
-from torchlr.solvers.thresholded import Trimmed
-
-
-def bilateral_projection(factors: Factors, correction: Tensor) -> Factors:
-    """L + `correction`, projected on the row space that one power step finds from L's."""
-    image = ops.orthonormalize(times_right(factors, correction, factors.right))
-    right = ops.orthonormalize(times_left(factors, correction, image))
-    return Factors(times_right(factors, correction, right), right)
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.refits import bilateral_projection
+from torchlr.solvers.steps.thresholded import Trimmed
 
 
 @register("godec", family="Projection methods")

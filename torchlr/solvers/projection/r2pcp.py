@@ -3,9 +3,9 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Problem, register
-from torchlr.solvers.estimates import Factors, unit_columns
-from torchlr.solvers.factored import tangent_step
-from torchlr.solvers.thresholded import Trimmed
+from torchlr.solvers.steps.factors import Factors, unit_columns
+from torchlr.solvers.steps.refits import tangent_step
+from torchlr.solvers.steps.thresholded import Trimmed
 
 
 def _outside(x: Tensor, basis: Tensor) -> Tensor:

@@ -3,15 +3,12 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.estimates import (
-    Factors,
-    completion_step,
-    robust_deviation,
-    sample_lines,
-    spectral_start,
-)
-from torchlr.solvers.factored import largest_move
-from torchlr.solvers.thresholded import Annealed, Thresholded
+from torchlr.solvers.steps.deviations import robust_deviation
+from torchlr.solvers.steps.factors import Factors, largest_move
+from torchlr.solvers.steps.refits import completion_step
+from torchlr.solvers.steps.sampling import sample_lines
+from torchlr.solvers.steps.starts import spectral_start
+from torchlr.solvers.steps.thresholded import Annealed, Thresholded
 
 _LINE_SAMPLE = 256  # with far fewer, some line's threshold comes out too low and stalls it
 

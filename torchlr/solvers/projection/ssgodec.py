@@ -1,9 +1,9 @@
 from torch import Tensor
 
 from torchlr.core import Problem, register
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.projection.godec import bilateral_projection
-from torchlr.solvers.thresholded import Thresholded
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.refits import bilateral_projection
+from torchlr.solvers.steps.thresholded import Thresholded
 
 
 @register("ssgodec", family="Projection methods")

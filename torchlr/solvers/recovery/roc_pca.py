@@ -1,8 +1,7 @@
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.column_trimming import ColumnTrimming, Subspace
-from torchlr.solvers.estimates import Factors
-from torchlr.solvers.factored import times_left, times_right
+from torchlr.solvers.steps.column_trimming import ColumnTrimming, Subspace
+from torchlr.solvers.steps.factors import Factors, times_left, times_right
 
 
 @register("roc-pca", family="Subspace recovery")

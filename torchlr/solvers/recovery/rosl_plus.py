@@ -5,20 +5,12 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.estimates import (
-    Factors,
-    active_columns,
-    sample_lines,
-    winsorize,
-)
-from torchlr.solvers.factored import (
-    times_left,
-    worst_deviation,
-)
-from torchlr.solvers.factored_alm import (
-    Split,
-)
 from torchlr.solvers.recovery.rosl import ROSL
+from torchlr.solvers.steps.deviations import winsorize, worst_deviation
+from torchlr.solvers.steps.factored_lagrangian import Split
+from torchlr.solvers.steps.factors import Factors, times_left
+from torchlr.solvers.steps.rank import active_columns
+from torchlr.solvers.steps.sampling import sample_lines, sample_problem
 
 
 class State(NamedTuple):
@@ -68,13 +60,15 @@ class ROSLPlus(ROSL):
     def prepare(self, problem: Problem) -> Tensor:
         return active_columns(self._block(problem, -1), self.rank)
 
-    def _sample(self, problem: Problem, x: Tensor, dim: int) -> Tensor:
+    def _count(self, problem: Problem) -> int:
         enough = 10 * self.rank if self.rank else min(problem.rows, problem.columns) // 2
-        return sample_lines(x, self.samples or max(100, enough), dim, problem.seed)
+        return self.samples or max(100, enough)
+
+    def _sample(self, problem: Problem, x: Tensor, dim: int) -> Tensor:
+        return sample_lines(x, self._count(problem), dim, problem.seed)
 
     def _block(self, problem: Problem, dim: int) -> Problem:
-        mask = None if problem.mask is None else self._sample(problem, problem.mask, dim)
-        return problem._replace(matrix=self._sample(problem, problem.matrix, dim), mask=mask)
+        return sample_problem(problem, self._count(problem), dim, problem.seed)
 
     def start(self, problem: Problem) -> Any:
         columns, rows = super().start(self._block(problem, -1)), self._block(problem, -2)

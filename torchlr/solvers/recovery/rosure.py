@@ -5,7 +5,8 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
-from torchlr.solvers.estimates import Factors, robust_fit
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.starts import robust_fit
 
 
 class Setup(NamedTuple):

@@ -6,9 +6,9 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.penalties import project_ball
-from torchlr.solvers.alm import Lagrangian, balanced_penalty
-from torchlr.solvers.pursuit import ascend, remainder, shrink_nuclear, shrink_sparse
 from torchlr.solvers.stable.ball import BallPursuit
+from torchlr.solvers.steps.lagrangian import Lagrangian, balanced_penalty
+from torchlr.solvers.steps.pursuit import ascend, remainder, shrink_nuclear, shrink_sparse
 
 
 class State(NamedTuple):
@@ -53,7 +53,7 @@ class ASALM(Lagrangian, BallPursuit):
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         penalty = state.penalty * layer.gain("penalty")
         shifted = problem.matrix.addcmul(state.dual, 1 / penalty)
-        rest, radius = shifted - state.low_rank, problem.setup.noise * layer.gain("noise")
+        rest, radius = shifted - state.low_rank, problem.setup.level * layer.gain("noise")
         noise = project_ball(problem.observed(rest - state.sparse), radius)
         sparse = shrink_sparse(problem, layer, rest.sub_(noise), 1 / penalty)
         target = shifted.sub_(noise).sub_(sparse)

@@ -7,14 +7,14 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem
 from torchlr.ops.linalg import MATRIX
-from torchlr.solvers import noise
-from torchlr.solvers.pursuit import Pursuit, Setup, shrink_sparse
+from torchlr.solvers.steps.noise import noise_radius
+from torchlr.solvers.steps.pursuit import Pursuit, Setup, shrink_sparse
 
 _NEWTON_STEPS = 2
 
 
 class BallPursuit(Pursuit):
-    """A pursuit whose `problem.setup.noise` is the radius delta.
+    """A pursuit whose `problem.setup.level` is the radius delta.
 
     Args:
         noise: The standard deviation of the dense noise; by default estimated.
@@ -27,7 +27,7 @@ class BallPursuit(Pursuit):
         self.require_positive("noise")
 
     def prepare(self, problem: Problem) -> Setup:
-        return super().prepare(problem)._replace(noise=noise.radius(problem, self.noise))
+        return super().prepare(problem)._replace(level=noise_radius(problem, self.noise))
 
 
 class Split(NamedTuple):
@@ -38,7 +38,7 @@ class Split(NamedTuple):
 
 def least_peak(problem: Problem) -> Tensor:
     """The least bound on its entries with which noise can fill the ball."""
-    return problem.setup.noise / (problem.rows * problem.columns) ** 0.5
+    return problem.setup.level / (problem.rows * problem.columns) ** 0.5
 
 
 def split(problem: Problem, layer: Layer, rest: Tensor, stride: Tensor, peak: Tensor) -> Split:
@@ -47,7 +47,7 @@ def split(problem: Problem, layer: Layer, rest: Tensor, stride: Tensor, peak: Te
     The solution is in closed form given the peak of E, which must make E fill the ball. Newton's
     method on logarithms refines the last iteration's `peak`.
     """
-    radius = problem.setup.noise * layer.gain("noise")
+    radius = problem.setup.level * layer.gain("noise")
     weight = problem.setup.weight * layer.gain("sparse_weight")
     size = problem.observed(rest).abs()
     for _ in range(_NEWTON_STEPS):

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers import noise
-from torchlr.solvers.pursuit import Pursuit, Setup, shrink_nuclear, shrink_sparse
+from torchlr.solvers.steps.noise import noise_level
+from torchlr.solvers.steps.pursuit import Pursuit, Setup, shrink_nuclear, shrink_sparse
 
 _DAMPING = 0.8
 
@@ -58,11 +58,11 @@ class LagSPCPQN(Pursuit):
 
     def prepare(self, problem: Problem) -> Setup:
         reach = (problem.rows**0.5 + problem.columns**0.5) * problem.share_observed().sqrt()
-        return super().prepare(problem)._replace(noise=reach * noise.deviation(problem, self.noise))
+        return super().prepare(problem)._replace(level=reach * noise_level(problem, self.noise))
 
     def start(self, problem: Problem) -> State:
         zero = torch.zeros_like(problem.matrix)
-        threshold = problem.setup.noise.maximum(problem.setup.spectral_norm / 4)
+        threshold = problem.setup.level.maximum(problem.setup.spectral_norm / 4)
         return State(zero, zero, zero, threshold, ops.Spectrum.unknown(zero))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
@@ -73,11 +73,11 @@ class LagSPCPQN(Pursuit):
         target = problem.matrix - shrink_sparse(problem, layer, rest, threshold)
         low_rank, spectrum = shrink_nuclear(target, threshold, state.spectrum)
         sparse = shrink_sparse(problem, layer, problem.matrix - low_rank, threshold)
-        lowered = (self.decay * state.threshold).maximum(problem.setup.noise)
+        lowered = (self.decay * state.threshold).maximum(problem.setup.level)
         return State(low_rank, sparse, low_rank - state.low_rank, lowered, spectrum)
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
-        return problem.relative(after.move).maximum(before.threshold / problem.setup.noise - 1)
+        return problem.relative(after.move).maximum(before.threshold / problem.setup.level - 1)
 
     def pin(self, problem: Problem, state: State) -> State:
-        return state._replace(threshold=problem.setup.noise)
+        return state._replace(threshold=problem.setup.level)

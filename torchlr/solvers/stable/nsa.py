@@ -5,9 +5,9 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.alm import Lagrangian
-from torchlr.solvers.pursuit import ascend, grown, remainder, shrink_nuclear
 from torchlr.solvers.stable.ball import BallPursuit, least_peak, split
+from torchlr.solvers.steps.lagrangian import Lagrangian
+from torchlr.solvers.steps.pursuit import ascend, grown, remainder, shrink_nuclear
 
 
 class State(NamedTuple):

@@ -5,8 +5,15 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Parts, Problem, register
-from torchlr.solvers import noise
-from torchlr.solvers.pursuit import Pursuit, Setup, grown, remainder, shrink_nuclear, shrink_sparse
+from torchlr.solvers.steps.noise import rounding_error
+from torchlr.solvers.steps.pursuit import (
+    Pursuit,
+    Setup,
+    grown,
+    remainder,
+    shrink_nuclear,
+    shrink_sparse,
+)
 
 
 class State(NamedTuple):
@@ -57,8 +64,8 @@ class QPCP(Pursuit):
         self.require_positive("bound", "steps_per_centre", "growth")
 
     def prepare(self, problem: Problem) -> Setup:
-        bound = noise.rounding_error(problem) if self.bound is None else self.bound / problem.scale
-        return super().prepare(problem)._replace(noise=bound)
+        bound = rounding_error(problem) if self.bound is None else self.bound / problem.scale
+        return super().prepare(problem)._replace(level=bound)
 
     def start(self, problem: Problem) -> State:
         zero, smoothing = torch.zeros_like(problem.matrix), 1 / problem.setup.spectral_norm
@@ -73,7 +80,7 @@ class QPCP(Pursuit):
         rate = layer.gain("dual_step") / (2 * stride)
         dual = ops.soft_threshold(
             state.ahead.addcmul(remainder(problem, low_rank, sparse), rate),
-            rate * problem.setup.noise * layer.gain("bound"),
+            rate * problem.setup.level * layer.gain("bound"),
         )
         taken = layer.number % self.steps_per_centre + 1
         if taken < self.steps_per_centre:
@@ -84,5 +91,5 @@ class QPCP(Pursuit):
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
         gap = remainder(problem, after.low_rank, after.sparse)
-        excess = problem.relative(gap.abs_().sub_(problem.setup.noise).relu_())
+        excess = problem.relative(gap.abs_().sub_(problem.setup.level).relu_())
         return excess.maximum(problem.relative(after.low_rank - before.centre.low_rank))

@@ -8,8 +8,8 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Problem
 from torchlr.core.online import Tracker
-from torchlr.solvers import estimates
-from torchlr.solvers.support import background_rank
+from torchlr.solvers.steps.deviations import robust_deviation
+from torchlr.solvers.steps.starts import background_rank, robust_fit
 
 
 class Setup(NamedTuple):
@@ -51,10 +51,10 @@ def ridge_solve(square: Tensor, ridge: float, rows: Tensor) -> Tensor:
     return ops.inverse(square + ridge * ops.identity(square.shape[-1], square)).bmm(rows)
 
 
-def noise_level(misfit: Tensor, mask: Tensor | None) -> Tensor:
+def frame_level(misfit: Tensor, mask: Tensor | None) -> Tensor:
     """A robust deviation that stays positive where most entries fit exactly, as without noise."""
     least = 0.03 * misfit.abs().mean(-1, keepdim=True) + 1e-4
-    return estimates.robust_deviation(misfit, mask).maximum(least)
+    return robust_deviation(misfit, mask).maximum(least)
 
 
 def per_direction(rate: float, basis: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class SubspaceTracker(Tracker):
         if window.columns == 1:
             first = window.matrix.mT
             return self.begin(unit(first), ops.norm(first, -1), 1)
-        left, right = estimates.robust_fit(window, self.rank or background_rank(window))
+        left, right = robust_fit(window, self.rank or background_rank(window))
         _, values, rotation = ops.truncated_svd(right)
         values = values[..., None]
         present = values > 1e-4 * values[:, :1]
@@ -114,10 +114,10 @@ class SubspaceTracker(Tracker):
         weights = frame.matrix.bmm(projector.mT)
         misfit = misfit_of(frame, weights, model.basis)
         for _ in range(self.clipping_rounds):  # or outliers would inflate the level
-            bound = 2 * estimates.robust_deviation(misfit, frame.mask)
+            bound = 2 * robust_deviation(misfit, frame.mask)
             weights = weights + misfit.clamp(-bound, bound).bmm(projector.mT)
             misfit = misfit_of(frame, weights, model.basis)
-        return Setup(model, projector, weights, misfit, noise_level(misfit, frame.mask))
+        return Setup(model, projector, weights, misfit, frame_level(misfit, frame.mask))
 
     def start(self, problem: Problem) -> Any:
         setup = problem.setup

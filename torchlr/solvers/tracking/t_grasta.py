@@ -9,7 +9,7 @@ from torchlr.core import Layer, Problem, register
 from torchlr.ops.flow import pixel_grid
 from torchlr.solvers.tracking.grasta import GRASTA
 from torchlr.solvers.tracking.steps import PacedSubspace
-from torchlr.solvers.tracking.subspace import Fit, noise_level, ridge_solve
+from torchlr.solvers.tracking.subspace import Fit, frame_level, ridge_solve
 
 
 class Setup(NamedTuple):
@@ -79,7 +79,7 @@ class TGRASTA(GRASTA):
         if problem.frame_shape is None:
             return super().step(problem, state, layer)
         setup, (pose, inside, dual), side = problem.setup, state.extra, max(_size(problem))
-        bound = noise_level(state.misfit, None) * (self.threshold * layer.gain("threshold"))
+        bound = frame_level(state.misfit, None) * (self.threshold * layer.gain("threshold"))
         threshold = bound * inside / (1 + (state.misfit / (4 * bound)).square())
         target = (state.misfit + dual).clamp(-threshold, threshold)  # the misfit less s, plus dual
         change = target.bmm(setup.projector.mT)
@@ -98,7 +98,7 @@ class TGRASTA(GRASTA):
             return background, sparse
         background, known = _moved(frame, background, state.extra.pose.inverse())
         low_rank = frame.matrix.lerp(background, known)
-        level = noise_level(state.misfit, state.extra.inside)
+        level = frame_level(state.misfit, state.extra.inside)
         return low_rank, ops.soft_threshold(frame.matrix - low_rank, self.threshold * level)
 
     def example(self, frame: Problem, state: Fit) -> Tensor:
@@ -109,7 +109,7 @@ class TGRASTA(GRASTA):
 
     def adapt(self, frame: Problem, state: Fit, count: int) -> PacedSubspace:
         if frame.frame_shape is not None:
-            level = noise_level(state.misfit, state.extra.inside)
+            level = frame_level(state.misfit, state.extra.inside)
             frame = frame._replace(setup=frame.setup._replace(level=level))
             state = state._replace(extra=state.extra.dual)
         return super().adapt(frame, state, count)

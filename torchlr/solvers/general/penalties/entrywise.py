@@ -8,8 +8,8 @@ from torchlr.core import Problem
 from torchlr.ops.linalg import MATRIX
 from torchlr.ops.penalties import capped_threshold, log_threshold, power_threshold
 from torchlr.ops.prox import Threshold
-from torchlr.solvers import noise
 from torchlr.solvers.general.penalties.base import ALONE, Context, Levelled, Penalty
+from torchlr.solvers.steps.noise import noise_level
 
 
 class Entrywise(Penalty):
@@ -118,7 +118,7 @@ class Frobenius(Levelled, Entrywise):
     """The sum of `x^2 / (2 level)`. By default `level` is the estimated deviation of the noise."""
 
     def default_level(self, problem: Problem) -> Tensor:
-        return noise.deviation(problem)
+        return noise_level(problem)
 
     def cost(self, size: Tensor, level: Threshold) -> Tensor:
         return size**2 / (2 * level)

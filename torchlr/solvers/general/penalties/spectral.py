@@ -7,9 +7,9 @@ from torchlr import ops
 from torchlr.core import Problem
 from torchlr.ops.decompose import Shrink
 from torchlr.ops.prox import Threshold
-from torchlr.solvers import estimates
 from torchlr.solvers.general.penalties.base import ALONE, Context, given
 from torchlr.solvers.general.penalties.entrywise import L1, CappedL1, Entrywise, LogSum, Lp
+from torchlr.solvers.steps.rank import estimate_rank
 
 
 def _per_matrix(option: Threshold) -> Threshold:
@@ -77,7 +77,7 @@ class TruncatedNuclear(Spectral):
 
     def level_for(self, problem: Problem) -> Tensor:
         if self.rank is None:
-            return estimates.estimate_rank(problem).to(problem.matrix)
+            return estimate_rank(problem).to(problem.matrix)
         return problem.constant(self.rank)
 
     def level_in(self, context: Context) -> Threshold:

@@ -8,9 +8,9 @@ from torchlr.core import Problem
 from torchlr.ops.linalg import MATRIX
 from torchlr.ops.penalties import project_ball, total_variation_prox
 from torchlr.ops.prox import Threshold
-from torchlr.solvers import noise
-from torchlr.solvers.frames import to_columns, to_frames
 from torchlr.solvers.general.penalties.base import ALONE, Context, Levelled, Penalty
+from torchlr.solvers.steps.frames import to_columns, to_frames
+from torchlr.solvers.steps.noise import noise_radius, rounding_error
 
 
 class L21(Penalty):
@@ -72,7 +72,7 @@ class FrobeniusBall(_Ball):
     """The bound `|x|_F <= level`, by default just above the norm of the estimated noise."""
 
     def default_level(self, problem: Problem) -> Tensor:
-        return noise.radius(problem)
+        return noise_radius(problem)
 
     def size(self, x: Tensor) -> Tensor:
         return ops.norm(x)
@@ -85,7 +85,7 @@ class LInfinityBall(_Ball):
     """The bound `max |x| <= level`, by default half the least gap between the matrix's values."""
 
     def default_level(self, problem: Problem) -> Tensor:
-        return noise.rounding_error(problem)
+        return rounding_error(problem)
 
     def size(self, x: Tensor) -> Tensor:
         return x.abs().amax(MATRIX, keepdim=True)

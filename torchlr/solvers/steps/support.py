@@ -1,20 +1,8 @@
-"""What is foreground in a matrix of frames: contiguous supports, and components to leave out."""
+"""Contiguous supports of the foreground in a matrix of frames."""
 
 from torch import Tensor
 
-from torchlr.core import Problem
 from torchlr.ops import mrf
-from torchlr.solvers import estimates
-
-_LEAST_SPREAD = 0.6  # mean size over root mean square; 0.8 for a Gaussian vector
-
-
-def background_rank(problem: Problem) -> Tensor:
-    """The estimated rank, less the components that live on few entries: those are slow objects."""
-    problem = problem._replace(matrix=problem.matrix.detach())
-    left = estimates.spectral_start(problem, estimates.active_columns(problem)).left[..., 1:]
-    spread = estimates.unit_columns(left).abs().sum(-2, keepdim=True) / problem.rows**0.5
-    return 1 + (spread > _LEAST_SPREAD).long().cumprod(-1).sum(-1, keepdim=True)
 
 
 def as_grid(matrix: Tensor, frame_shape: tuple[int, ...] | None) -> Tensor:

@@ -7,15 +7,12 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem
-from torchlr.solvers.alm import pcp_weight
-from torchlr.solvers.estimates import (
-    Factors,
-    active_columns,
-    estimate_rank,
-    spectral_start,
-    unit_columns,
-)
-from torchlr.solvers.factored import Factored, distance, times_left, times_right, worst_deviation
+from torchlr.solvers.steps.deviations import worst_deviation
+from torchlr.solvers.steps.factored import Factored
+from torchlr.solvers.steps.factors import Factors, distance, unit_columns
+from torchlr.solvers.steps.lagrangian import pcp_weight
+from torchlr.solvers.steps.rank import active_columns, estimate_rank
+from torchlr.solvers.steps.starts import spectral_start
 
 
 class Split(NamedTuple):
@@ -25,23 +22,6 @@ class Split(NamedTuple):
     dual: Tensor
     threshold: Tensor
     gap: Tensor
-
-
-def procrustes_sweep(
-    factors: Factors, correction: Tensor, shrinkage: Tensor, sweeps: int
-) -> Factors:
-    """Minimise `|L + correction - U V^T|^2 / 2 + shrinkage |V|_*` in orthonormal U, then in V."""
-    left, right = factors
-    for _ in range(sweeps):
-        left = ops.polar(times_right(factors, correction, right))
-        right = ops.svt(times_left(factors, correction, left), shrinkage)
-    return Factors(left, right)
-
-
-def balanced(factors: Factors) -> Factors:
-    """The same product, with each pair of columns equally long."""
-    length = ops.sqrt(ops.norm(factors.left, -2) * ops.norm(factors.right, -2))
-    return Factors(*(unit_columns(x) * length for x in factors))
 
 
 class FactoredLagrangian(Factored):

@@ -7,21 +7,12 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem
-from torchlr.solvers.estimates import (
-    Factors,
-    completion_step,
-    robust_deviation,
-    spectral_start,
-)
-from torchlr.solvers.factored import (
-    Shrinking,
-    check_share,
-    clipped,
-    largest_entry,
-    largest_move,
-    within,
-    worst_deviation,
-)
+from torchlr.solvers.steps.clipping import clipped, within
+from torchlr.solvers.steps.deviations import robust_deviation, worst_deviation
+from torchlr.solvers.steps.factored import Shrinking, check_share
+from torchlr.solvers.steps.factors import Factors, largest_entry, largest_move
+from torchlr.solvers.steps.refits import completion_step
+from torchlr.solvers.steps.starts import spectral_start
 
 _NOISE_ALLOWANCE = 300  # at the default tolerance, a change of 0.3% of the threshold is negligible
 

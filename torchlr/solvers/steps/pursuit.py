@@ -7,13 +7,13 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver
-from torchlr.solvers.alm import pcp_weight
+from torchlr.solvers.steps.lagrangian import pcp_weight
 
 
 class Setup(NamedTuple):
     weight: Tensor
     spectral_norm: Tensor
-    noise: Tensor | None = None  # what a stable variant tolerates
+    level: Tensor | None = None  # a variant's own size, such as the noise that it tolerates
 
 
 class Iterate(NamedTuple):
@@ -65,6 +65,16 @@ def remainder(problem: Problem, first: Tensor, *others: Tensor) -> Tensor:
 def ascend(problem: Problem, dual: Tensor, step: Tensor, *parts: Tensor) -> Tensor:
     """The multiplier after a step along the `remainder`."""
     return dual.addcmul(remainder(problem, *parts), step)
+
+
+def alternate(problem: Problem, layer: Layer, state: Iterate) -> Iterate:
+    """One alternating direction step at the state's penalty: S, L, then the multiplier."""
+    penalty = state.penalty * layer.gain("penalty")
+    shifted = problem.matrix.addcmul(state.dual, 1 / penalty)
+    sparse = shrink_sparse(problem, layer, shifted - state.low_rank, 1 / penalty)
+    low_rank, spectrum = shrink_nuclear(shifted.sub_(sparse), 1 / penalty, state.spectrum)
+    dual = ascend(problem, state.dual, penalty * layer.gain("dual_step"), low_rank, sparse)
+    return Iterate(low_rank, sparse, dual, state.penalty, spectrum)
 
 
 def accelerate(pace: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem
-from torchlr.solvers.estimates import Factors, partial_svd, unit_columns
-from torchlr.solvers.factored import Factored, check_share
+from torchlr.solvers.steps.factored import Factored, check_share
+from torchlr.solvers.steps.factors import Factors, unit_columns
+from torchlr.solvers.steps.refits import partial_svd
 
 
 class Subspace(NamedTuple):

@@ -1,6 +1,7 @@
 """Matrix columns as pictures, for solvers with a spatial prior."""
 
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def to_frames(matrix: Tensor, frame_shape: tuple[int, ...] | None) -> Tensor:
@@ -19,3 +20,10 @@ def to_frames(matrix: Tensor, frame_shape: tuple[int, ...] | None) -> Tensor:
 def to_columns(frames: Tensor) -> Tensor:
     """The inverse of `to_frames`: (..., n, c, h, w) to (..., m, n)."""
     return frames.flatten(-3).mT
+
+
+def neighbourhood_mean(matrix: Tensor, frame_shape: tuple[int, ...]) -> Tensor:
+    """Each entry's mean over the 3 x 3 pixels around it in its frame."""
+    frames = to_frames(matrix, frame_shape).transpose(1, 2)  # frames as channels need no copy
+    means = F.avg_pool2d(frames.flatten(0, 1), 3, 1, 1, count_include_pad=False)
+    return to_columns(means.reshape(frames.shape).transpose(1, 2))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchlr.core import Problem
 from torchlr.ops.linalg import MATRIX
-from torchlr.solvers.reweighted import LEAST_DEVIATION, deviation, observed_mean
+from torchlr.solvers.steps.deviations import LEAST_DEVIATION, misfit_level, observed_mean
 
 
 class Mixture(NamedTuple):
@@ -19,7 +19,7 @@ class Mixture(NamedTuple):
     @staticmethod
     def covering(problem: Problem, misfit: Tensor, components: int) -> "Mixture":
         """Equal shares, with widths in steps from the typical misfit to beyond the largest."""
-        narrow = deviation(problem, misfit) ** 2
+        narrow = misfit_level(problem, misfit) ** 2
         wide = 10 * observed_mean(problem, misfit**2) + 10 * narrow
         steps = torch.linspace(0, 1, components, dtype=misfit.dtype, device=misfit.device)
         variance = narrow[:, None] * (wide / narrow)[:, None] ** steps[:, None, None]

@@ -2,27 +2,16 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Problem, Solver, WarmStart
-from torchlr.ops.linalg import MATRIX
-from torchlr.ops.regression import weighted_regression
-from torchlr.solvers.estimates import (
-    Factors,
-    active_columns,
-    estimate_rank,
-    partial_svd,
-    robust_deviation,
-    robust_fit,
-    winsorize,
-)
-from torchlr.solvers.factored import corrected, distance
-from torchlr.solvers.frames import to_columns, to_frames
+from torchlr.solvers.steps.deviations import misfit_level, winsorize
+from torchlr.solvers.steps.factors import Factors, corrected, distance
+from torchlr.solvers.steps.rank import active_columns, estimate_rank
+from torchlr.solvers.steps.refits import laplace_weights, partial_svd, weighted_sweep
+from torchlr.solvers.steps.starts import robust_fit
 
-LEAST_DEVIATION = 1e-6  # about what float32 resolves at unit scale
 _NOISE_ALLOWANCE = 100  # at the default tolerance, a change of 1% of the noise is negligible
 
 
@@ -42,36 +31,6 @@ class Start(NamedTuple):
     size: Tensor
     noise: Tensor
     extra: Any = None
-
-
-def deviation(problem: Problem, misfit: Tensor) -> Tensor:
-    """The robust standard deviation of `misfit`, (batch, 1, 1), and never zero."""
-    return robust_deviation(misfit, problem.mask) + LEAST_DEVIATION
-
-
-def observed_mean(problem: Problem, x: Tensor) -> Tensor:
-    """The mean over observed entries of `x`, which is zero at the others: (batch, 1, 1)."""
-    return x.mean(MATRIX, keepdim=True) / problem.share_observed()
-
-
-def laplace_weights(problem: Problem, misfit: Tensor, knee: Tensor | float) -> Tensor:
-    """Weights under which squares bound the l1 loss, rounded within `knee` deviations."""
-    return problem.observed(misfit.abs().clamp_min(knee * deviation(problem, misfit)).reciprocal())
-
-
-def weighted_sweep(
-    problem: Problem, factors: Factors, weights: Tensor, ridge: Tensor | float = 0.0
-) -> Factors:
-    """Fit the left factor, then the right, by weighted least squares."""
-    left = weighted_regression(problem.matrix, weights, factors.right, ridge)
-    return Factors(left, weighted_regression(problem.matrix.mT, weights.mT, left, ridge))
-
-
-def neighbourhood_mean(matrix: Tensor, frame_shape: tuple[int, ...]) -> Tensor:
-    """Each entry's mean over the 3 x 3 pixels around it in its frame."""
-    frames = to_frames(matrix, frame_shape).transpose(1, 2)  # frames as channels need no copy
-    means = F.avg_pool2d(frames.flatten(0, 1), 3, 1, 1, count_include_pad=False)
-    return to_columns(means.reshape(frames.shape).transpose(1, 2))
 
 
 class Refiner(Solver):
@@ -108,7 +67,7 @@ class Refiner(Solver):
         balance = ops.sqrt(ops.divide(*lengths))
         size = ops.norm(values) / (problem.rows * problem.columns) ** 0.5
         factors = Factors(ops.divide(left, balance), right * balance)
-        noise = deviation(problem, factors.misfit(problem))
+        noise = misfit_level(problem, factors.misfit(problem))
         return Start(factors, (values > 0).to(values), size.clamp_min(1e-3), noise)
 
     def start(self, problem: Problem) -> Any:
@@ -158,8 +117,3 @@ class Centred(Refiner):
             rotation = ops.truncated_svd(scores, self.rank)[2]
             basis, scores = basis @ rotation, scores @ rotation
         return left @ centre.mT, Factors(basis, scores)
-
-
-def with_mean(mean: Tensor, factors: Factors) -> Factors:
-    """The factors of `mean` + L: the mean is the first left column, and its partner all ones."""
-    return Factors(torch.cat([mean, factors.left], -1), F.pad(factors.right, (1, 0), value=1.0))

@@ -1,0 +1,1 @@
+"""What several families share: estimates from the data, steps, and base classes."""

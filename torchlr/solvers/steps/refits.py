@@ -1,0 +1,93 @@
+"""Ways to refit the factors of L, most of them to L plus a full-size correction."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchlr import ops
+from torchlr.core import Problem
+from torchlr.ops.regression import weighted_regression
+from torchlr.solvers.steps.deviations import misfit_level
+from torchlr.solvers.steps.factors import Factors, times_left, times_right, unit_columns
+
+_SPARE = 4
+
+
+def completion_step(problem: Problem) -> Tensor:
+    """A step on observed entries that makes up for missing ones, as far as is always stable."""
+    return 1 / problem.share_observed().clamp_min(0.55)
+
+
+def partial_svd(matrix: Tensor, active: Tensor, seed: int, near: Factors | None = None) -> Factors:
+    """The leading components as U diag(s) and V, by subspace iteration with spare vectors.
+
+    Three sweeps from a random start, or one from the factors of a matrix `near` this one.
+    """
+    if matrix.shape[-2] < matrix.shape[-1]:
+        left, right = partial_svd(matrix.mT, active, seed, near and near.transposed())
+        return Factors(right * ops.norm(left, -2), unit_columns(left))
+    size, rank = matrix.shape[-1], active.shape[-1]
+    width = min(rank + _SPARE, size)
+    block = ops.random.normal((width, size), matrix, seed).mT
+    if near is not None:
+        known = F.pad(unit_columns(near.right), (0, width - near.right.shape[-1]))
+        block = torch.where(ops.norm(known, -2) > 0.5, known, block)
+    block = block * F.pad(active, (_SPARE, 0), value=1.0)[..., :width]
+    for _ in range(3 if near is None else 1):
+        image = ops.orthonormalize(ops.product(matrix, block))
+        block = ops.orthonormalize((image.mT @ matrix).mT)
+    left, values, rotation = ops.truncated_svd(ops.product(matrix, block), rank)
+    return Factors(left * values[..., None, :] * active, block @ rotation * active)
+
+
+def least_squares_sweep(factors: Factors, correction: Tensor) -> Factors:
+    """Fit the left factor, then the right, to L + `correction`. The left comes back orthonormal."""
+    left, right = factors
+    basis = ops.orthonormalize(left + correction @ ops.pseudo_inverse(right).mT)
+    return Factors(basis, right @ (left.mT @ basis) + (basis.mT @ correction).mT)
+
+
+def bilateral_projection(factors: Factors, correction: Tensor) -> Factors:
+    """L + `correction`, projected on the row space that one power step finds from L's."""
+    image = ops.orthonormalize(times_right(factors, correction, factors.right))
+    right = ops.orthonormalize(times_left(factors, correction, image))
+    return Factors(times_right(factors, correction, right), right)
+
+
+def tangent_step(
+    factors: Factors, along_right: Tensor, along_left: Tensor, active: Tensor
+) -> tuple[Factors, Tensor]:
+    """Add a matrix's projection on the tangent space at L = (U diag(s)) V^T, and restore the rank.
+
+    The matrix X enters as X V and X^T U. Returns the same form, and the largest value cut off.
+    """
+    (left, right), rank = factors, active.shape[-1]
+    outside = along_left - right @ (right.mT @ along_left)
+    basis = ops.orthonormalize(outside)
+    core = torch.cat([left + along_right, unit_columns(left) @ (outside.mT @ basis)], -1)
+    left, values, rotation = ops.truncated_svd(core)
+    values = values[..., None, :]
+    dropped = (values * (1 - F.pad(active, (0, values.shape[-1] - rank)))).amax(-1, keepdim=True)
+    right = torch.cat([right, basis], -1) @ rotation[..., :rank]
+    return Factors((left * values)[..., :rank] * active, right * active), dropped
+
+
+def laplace_weights(problem: Problem, misfit: Tensor, knee: Tensor | float) -> Tensor:
+    """Weights under which squares bound the l1 loss, rounded within `knee` deviations."""
+    return problem.observed(
+        misfit.abs().clamp_min(knee * misfit_level(problem, misfit)).reciprocal()
+    )
+
+
+def weighted_sweep(
+    problem: Problem, factors: Factors, weights: Tensor, ridge: Tensor | float = 0.0
+) -> Factors:
+    """Fit the left factor, then the right, by weighted least squares."""
+    left = weighted_regression(problem.matrix, weights, factors.right, ridge)
+    return Factors(left, weighted_regression(problem.matrix.mT, weights.mT, left, ridge))
+
+
+def procrustes_sweep(factors: Factors, correction: Tensor, shrinkage: Tensor) -> Factors:
+    """Minimise `|L + correction - U V^T|^2 / 2 + shrinkage |V|_*` in orthonormal U, then in V."""
+    left = ops.polar(times_right(factors, correction, factors.right))
+    return Factors(left, ops.svt(times_left(factors, correction, left), shrinkage))

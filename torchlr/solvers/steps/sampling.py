@@ -1,0 +1,44 @@
+"""Fixed samples of a large matrix, for statistics that need not see all of it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchlr import ops
+from torchlr.core import Problem
+
+_ENTRY_SAMPLE = 2**14
+
+
+def sample_entries(x: Tensor) -> Tensor:
+    """Some 16000 entries of `x`, or all, spread over its rows and columns: (batch, 1, count)."""
+    rows, columns = map(int, x.shape[-2:])
+    stride = max(rows * columns // _ENTRY_SAMPLE, 1)
+    while math.gcd(stride, columns) > 1:
+        stride += 1
+    return x.flatten(-2)[..., None, ::stride]
+
+
+def sample_lines(x: Tensor, count: int, dim: int, seed: int = 0) -> Tensor:
+    """At most `count` rows (dim -2) or columns (dim -1): one from each of `count` equal bands."""
+    size = x.shape[dim]
+    if size <= count:
+        return x
+    edges = torch.arange(count + 1, device=x.device) * size // count
+    within = ops.random.uniform((count,), x.new_zeros((), dtype=torch.float32), seed) * 0.999
+    return x.index_select(dim, edges[:-1] + (within * edges.diff()).long())
+
+
+def sample_problem(problem: Problem, count: int, dim: int, seed: int = 0) -> Problem:
+    """The problem on `sample_lines` of its matrix."""
+    mask = None if problem.mask is None else sample_lines(problem.mask, count, dim, seed)
+    return problem._replace(matrix=sample_lines(problem.matrix, count, dim, seed), mask=mask)
+
+
+def tall_sample(problem: Problem, rows: int, columns: int) -> Problem:
+    """A sample of the problem, transposed if it is wide, so that both orientations agree."""
+    if problem.rows < problem.columns:
+        mask = None if problem.mask is None else problem.mask.mT
+        problem = problem._replace(matrix=problem.matrix.mT, mask=mask)
+    return sample_problem(sample_problem(problem, rows, -2), columns, -1)
