@@ -22,23 +22,17 @@ Triple = tuple[Tensor, Tensor, Tensor]
 
 STIFFNESS = 0.8
 """Below the outlier threshold, the data term is a square with weight s / (1 - s)."""
-FLOOR_PENALTY = 0.03
+FLOOR_PENALTY = 0.04
 """The ALM penalty on B, R >= 0; a larger one would slow the lowest frequencies."""
-SUM_CURVATURE, DIFFERENCE_CURVATURE = 1.7, 1.3
+SUM_CURVATURE, DIFFERENCE_CURVATURE = 2.2, 2.0
 """Per view, how strongly the data can depend on B + R and on B - R."""
 FAINT_EDGE, STRONG_EDGE = 0.005, 0.1
-DARK = 0.0
-OFFSET_STEP = 0.3
 
 
 class State(NamedTuple):
-    """The layers `(batch, 2, c, h, w)`, B first, and the multipliers of the data and the priors.
-
-    `offsets` is each view's brightness error, `(batch, n, c, 1, 1)`.
-    """
+    """The layers `(batch, 2, c, h, w)`, B first, and the multipliers of the data and the priors."""
 
     layers: Tensor
-    offsets: Tensor
     data: Triple
     priors: Triple
 
@@ -56,7 +50,7 @@ class Settings(NamedTuple):
 def start(level: Level, layers: Tensor) -> State:
     """A state with these layers and no multipliers yet."""
     data, priors = (_measure(torch.zeros_like(x), 1.0) for x in (level.views, layers))
-    return State(layers, torch.zeros_like(level.views[..., :1, :1]), data, priors)
+    return State(layers, data, priors)
 
 
 def edge_costs(layers: Tensor) -> Tensor:
@@ -74,7 +68,7 @@ def advance(level: Level, state: State, costs: Tensor, settings: Settings) -> St
     """Update the multipliers, then the layers."""
     outlier, smoothness, intensity, penalty, _ = settings
     background, reflection = state.layers.unbind(1)
-    residual = level.reflected(reflection) - level.views + (background[:, None] + state.offsets)
+    residual = level.reflected(reflection) - level.views + background[:, None]
 
     limit = outlier * level.weight
     limits = limit[..., 1:].minimum(limit[..., :-1]), limit[..., 1:, :].minimum(limit[..., :-1, :])
@@ -92,7 +86,7 @@ def advance(level: Level, state: State, costs: Tensor, settings: Settings) -> St
     priors = (
         across.clamp(-cost[..., :-1], cost[..., :-1]),
         down.clamp(-cost[..., :-1, :], cost[..., :-1, :]),
-        values.clamp_max(values.new_tensor([0, DARK]).view(2, 1, 1, 1)),
+        values.clamp_max(0),
     )
 
     # The augmented Lagrangian's gradient holds the new multiplier twice, less the old one.
@@ -106,10 +100,8 @@ def advance(level: Level, state: State, costs: Tensor, settings: Settings) -> St
     gradient = gradient + torch.stack(
         [pull.sum(1), pull[:, 0] + scatter(pull[:, 1:], level.grid).sum(1)], 1
     )
-    drift = pull.mean((-2, -1), keepdim=True) / intensity**2
     return State(
         state.layers - _precondition(gradient, level, settings),
-        state.offsets - OFFSET_STEP * (drift - drift.mean(1, keepdim=True)),
         (data[0], data[1], data[2]),
         priors,
     )

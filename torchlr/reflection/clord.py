@@ -11,7 +11,7 @@ from torchlr.core.loop import Iterative, Layer
 from torchlr.ops.flow import Size, size_of
 from torchlr.ops.warp import FlowWarp, Warp
 from torchlr.reflection import alm
-from torchlr.reflection.detail import Source, add_detail, final_background
+from torchlr.reflection.detail import Source, add_detail, final_layers
 from torchlr.reflection.filters import resize, squared_length
 from torchlr.reflection.inputs import check_views
 from torchlr.reflection.level import Level, build_level
@@ -26,7 +26,7 @@ WHOLE_PIXELS = 200_000  # larger views are solved at half size or less
 FINEST_PIXELS = 1_000_000
 PHOTOMETRY_PIXELS = 80_000  # tone and exposure are settled on levels up to this area
 REFINING_PIXELS = 20_000  # coarser levels have nothing to add to the motion estimate
-DECAY = 0.6
+DECAY = 0.75  # a level with four times the pixels takes a third of the iterations
 
 
 class CLORD(Iterative):
@@ -58,8 +58,8 @@ class CLORD(Iterative):
 
     motion: nn.Module = dataclasses.field(default_factory=ParallaxMotion)
     outlier: float = 0.01
-    smoothness: float = 0.004
-    intensity: float = 0.15
+    smoothness: float = 0.007
+    intensity: float = 0.3
     penalty: float = 0.3
     stride: float = 1.0
     max_iterations: int = 150
@@ -153,14 +153,13 @@ class CLORD(Iterative):
             )
             history += [past.state.layers for past in run.history]
             reflection = run.state.layers[:, 1]
-            offset = offset - (run.state.offsets - run.state.offsets[:, :1])
             if refine and _area(images) > REFINING_PIXELS:
                 warps = refine_warps(level, run.state.layers, *warps)
             bar.update()
 
         source = Source(views, order, tone, gain, offset, aligned)
-        reflection = add_detail(source, _without_veil(reflection), warps).clamp_min(0)
-        background = final_background(source, reflection, warps).clamp_min(0)
+        reflection = add_detail(source, _without_veil(run.state.layers), warps).clamp_min(0)
+        background, reflection = final_layers(source, reflection, warps)
         back = [(i - reference) % count for i in range(count)]
         found = motion.separated.view(-1, 1, 1, 1)
 
@@ -179,7 +178,7 @@ class CLORD(Iterative):
         out = result(background, reflection)
         if not keep_iterates:
             return out
-        steps = (resize(_without_veil(layers[:, 1]), size_of(views)) for layers in history[:-1])
+        steps = (resize(_without_veil(layers), size_of(views)) for layers in history[:-1])
         iterates = [result(tone.to_values(source.reference() - x), x) for x in steps]
         return dataclasses.replace(out, iterates=(*iterates, out))
 
@@ -221,8 +220,16 @@ def _from_first_view(warp: Warp, size: Size) -> Warp:
     )
 
 
-def _without_veil(reflection: Tensor) -> Tensor:
-    """No motion tells which layer a constant belongs to: leave the reflection's darkest at 0."""
-    values = reflection[..., ::2, ::2].flatten(2)
-    darkest = values.topk(values.shape[2] // 100 + 1, largest=False).values.mean(2)
-    return reflection - darkest[..., None, None]
+def _without_veil(layers: Tensor) -> Tensor:
+    """The reflection, less a constant: no motion tells which layer that belongs to.
+
+    Its darkest parts become black, or as far as the background allows, its dark parts grey.
+    """
+    values = layers[..., ::2, ::2].flatten(3)
+    lowest = values.topk(values.shape[3] // 5 + 1, largest=False).values
+    background_floor, floor = lowest[..., : values.shape[3] // 100 + 1].mean(3).unbind(1)
+    tint = lowest[:, 1, :, -1] - floor
+    room = (background_floor + floor).clamp_min(0)
+    return (
+        layers[:, 1] + ((tint.amax(1, keepdim=True) - tint).minimum(room) - floor)[..., None, None]
+    )

@@ -12,6 +12,7 @@ from torchlr.reflection.photometry import Tone
 from torchlr.reflection.sampling import gather, round_trip, to_grid, within
 
 STRIP_PIXELS = 2**17
+GLINT = 0.05  # a smaller correction of the background is more likely noise than reflection
 
 
 class Source(NamedTuple):
@@ -45,11 +46,11 @@ def add_detail(source: Source, reflection: Tensor, warps: list[Warp]) -> Tensor:
     return reflection.addcmul(detail, signal / (signal + 0.5 * blur(spread, 1.5).square() + 1e-7))
 
 
-def final_background(source: Source, reflection: Tensor, warps: list[Warp]) -> Tensor:
+def final_layers(source: Source, reflection: Tensor, warps: list[Warp]) -> tuple[Tensor, Tensor]:
     """The reference without the reflection, which keeps all its sharpness.
 
     Where the other views agree on something else, as behind a glint or a clipped highlight, that
-    takes its place.
+    takes its place. Returns the background and the reflection.
     """
     voted, spread = _vote(source, reflection, *warps)
     photo = source.reference()
@@ -58,7 +59,9 @@ def final_background(source: Source, reflection: Tensor, warps: list[Warp]) -> T
     sigma = max(1.0, max(size_of(photo)) / 800)
     dissent = blur(change.abs().mean(1, keepdim=True), sigma).square()
     doubt = (2 * blur(spread, sigma) + 0.01).square()
-    return source.tone.to_values(own.addcmul(change, dissent / (dissent + doubt)))
+    change = change * (dissent / (dissent + doubt))
+    glints = (-change).clamp_min(0) * (dissent / (dissent + doubt + GLINT**2))
+    return source.tone.to_values(own + change).clamp_min(0), reflection + glints
 
 
 def _vote(source: Source, other_layer: Tensor, own: Warp, other: Warp) -> tuple[Tensor, Tensor]:

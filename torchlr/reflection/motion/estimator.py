@@ -8,7 +8,7 @@ from torch import Tensor
 from torchlr.core.component import Component
 from torchlr.ops.flow import resize_flow, size_of
 from torchlr.ops.warp import Warp
-from torchlr.reflection.filters import band_pass, blur, energy, fit_area, resize
+from torchlr.reflection.filters import band_pass, energy, fit_area, resize
 from torchlr.reflection.motion.fitting import find_parallax, fit_parallax, fit_plane, longest_to_one
 from torchlr.reflection.motion.matching import (
     align,
@@ -19,6 +19,7 @@ from torchlr.reflection.motion.matching import (
 )
 from torchlr.reflection.motion.peeling import Peeler, log_level, peel_both, remainder
 from torchlr.reflection.motion.sweep import Surface
+from torchlr.reflection.motion.verdict import judge
 from torchlr.reflection.sampling import gather, to_grid, two_way
 
 MIN_SIDE = 96
@@ -76,10 +77,10 @@ def _estimate(views: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     flows = torch.zeros_like(rough).repeat(2, 1, 1, 1, 1)
     separated = aligned.new_zeros(())
     if aligned.sum() > 1:
-        band = band[aligned]
-        first, scores = _first_layer(features[aligned], rough[aligned], views[0])
-        first, second = _second_layer(band, first, scores, views[0])
-        flows[:, aligned], separated = _judge(band, first, second)
+        band, features = band[aligned], features[aligned]
+        plane = _first_layer(features, rough[aligned])
+        first, second = _find_layers(band, features, plane, views[0])
+        flows[:, aligned], separated = judge(views[aligned], band, first, second)
     flows[:, 0] = 0
     return flows[0], flows[1], separated, aligned
 
@@ -98,73 +99,68 @@ def _align_roughly(views: Tensor) -> tuple[Tensor, Tensor]:
     return resize_flow(flow, size), aligned
 
 
-def _first_layer(features: Tensor, rough: Tensor, guide: Tensor) -> tuple[Surface, Tensor]:
-    """The strongest surface at each pixel, which may stray onto the other layer, and its sweep."""
+def _first_layer(features: Tensor, rough: Tensor) -> Surface:
+    """The dominant plane, and the direction and range of the parallax around it."""
     tracks = track(features, rough, 16, 24)
     plane = fit_plane(tracks, size_of(rough))
     base, direction, disparities = fit_parallax(tracks, plane, find_parallax(tracks, plane))
     low, high = disparities.quantile(disparities.new_tensor([0.01, 0.99])).tolist()
-    surface = Surface.flat(base, direction, min(low, 0) - 3, max(high, 0) + 3)
-    scores = surface.sweep(features)
-    return _settle_first(surface, scores, guide), scores
+    return Surface.flat(base, direction, min(low, 0) - 3, max(high, 0) + 3)
 
 
-def _second_layer(
-    band: Tensor, strongest: Surface, scores: Tensor, guide: Tensor
+def _find_layers(
+    band: Tensor, features: Tensor, plane: Surface, guide: Tensor
 ) -> tuple[Surface, Surface]:
     """Try each guess of the second layer, keep the pair that explains most, and polish it."""
+    scores = plane.sweep(features)
+    strongest = _settle_first(plane, scores, guide)
 
     def explain(second: Surface, barred: Tensor) -> tuple[float, Surface, Surface, Tensor, Tensor]:
         first = _settle_first(strongest, scores - barred[:, None, None], guide)
-        one, other = peel_both(band, _peeler(first), _peeler(second))
+        one, other = peel_both(band, first.peeler(), second.peeler())
         return float(log_level(band - one - other).mean()), first, second, barred, other
 
     trials = [
-        explain(second, _outwards(strongest.claimed_by(second), strongest.labels))
+        explain(second, strongest.outwards(strongest.claimed_by(second)))
         for second in _guess_second(band, strongest)
     ]
     cost, first, second, barred, other = min(trials, key=lambda trial: trial[0])
     claimed = strongest.claimed_by(second)
     if (barred - claimed).max() > 0.5:  # the second layer may lie between two parts of the first
         between = explain(second, claimed)
-        if between[0] < cost - 0.08:
+        if between[0] < cost - 0.15:
             _, first, second, barred, other = between
 
     features = equalize(band - other, 0.05 * energy(other))
     first = first.refit(features, 16)
     first = _settle_first(first, first.sweep(features) - barred[:, None, None], guide)
-    features = _faint_features(band, _peeler(first), other)
+    features = _faint_features(band, first.peeler(), other)
     return first, _settle_second(second.refit(features, 24), features, first)
 
 
 def _guess_second(band: Tensor, first: Surface) -> list[Surface]:
-    """Candidates from what `first` leaves, and from what its plane leaves, in case it strayed."""
-    line = longest_to_one(first.direction.mean((2, 3)))
+    """Candidates in what `first` leaves and, in case it strayed, in what its plane leaves."""
+    direction = first.direction.mean((2, 3))
+    leftovers = [_faint_features(band, Peeler(two_way(x))) for x in (first.flow(), first.base)]
+    candidates = [
+        (shifts, features)
+        for features in leftovers
+        for shifts in search_shifts(align(features, first.base), longest_to_one(direction))
+    ]
+    if (label := first.far_mode()) is not None:
+        candidates.insert(0, (label * direction, leftovers[1]))
     tried: list[Tensor] = []
     guesses = []
-    for flow in (first.flow(), first.base):
-        features = _faint_features(band, Peeler(two_way(flow)))
-        for shifts in search_shifts(align(features, first.base), line):
-            reach = max(float(shifts.norm(dim=1).max()), 1.0)
-            if any((shifts - known).norm(dim=1).max() < 1.5 + 0.2 * reach for known in tried):
-                continue
-            tried.append(shifts)
-            shift = shifts[..., None, None].expand_as(flow)
-            base = shift + gather(first.base, to_grid(shift))
-            guess = Surface.flat(
-                base, (base - first.base) / reach, -0.7 * reach - 1, 0.6 * reach + 2
-            )
-            guesses.append(_settle_second(guess, features, first))
+    for shifts, features in candidates:
+        reach = max(float(shifts.norm(dim=1).max()), 1.0)
+        if any((shifts - known).norm(dim=1).max() < 1.5 + 0.2 * reach for known in tried):
+            continue
+        tried.append(shifts)
+        shift = shifts[..., None, None].expand_as(first.base)
+        base = shift + gather(first.base, to_grid(shift))
+        guess = Surface.flat(base, (base - first.base) / reach, -0.7 * reach - 1, 0.6 * reach + 2)
+        guesses.append(_settle_second(guess, features, first))
     return guesses
-
-
-def _judge(band: Tensor, first: Surface, second: Surface) -> tuple[Tensor, Tensor]:
-    """Both flows, the layer with the stronger edges first, and whether the other is real."""
-    peelers = _peeler(first), _peeler(second)
-    one, other = peel_both(band, *peelers)
-    both = blur(second.confidence * (first.confidence / 0.3).clamp_max(1), 4.0)
-    flows = torch.stack([first.flow(), second.flow()])
-    return flows.flip(0) if other.norm() > one.norm() else flows, both.quantile(0.99) > 0.18
 
 
 def _settle_first(surface: Surface, scores: Tensor, guide: Tensor) -> Surface:
@@ -182,13 +178,3 @@ def _faint_features(band: Tensor, peeler: Peeler, other: Tensor | float = 0.0) -
     rest = remainder(band, layer)
     noise = energy(rest)[..., ::4, ::4].median()
     return equalize(rest, 0.05 * energy(layer, 1.5) + noise) * peeler.covered
-
-
-def _outwards(claimed: Tensor, labels: Tensor) -> Tensor:
-    """Also bar the labels that lie beyond a claimed one, seen from zero."""
-    zero = int(labels.abs().argmin())
-    return torch.cat([claimed[:zero].flip(0).cummax(0)[0].flip(0), claimed[zero:].cummax(0)[0]])
-
-
-def _peeler(surface: Surface) -> Peeler:
-    return Peeler(two_way(surface.flow()))

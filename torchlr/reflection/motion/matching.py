@@ -69,7 +69,7 @@ def track(features: Tensor, flow: Tensor, window: int, radius: int, pooled: bool
     """
     aligned = align(features, flow)
     template = (aligned.sum(0) + aligned[0] - aligned) / len(flow) if pooled else aligned[:1]
-    stride, span = window * 2 // 3, window + 2 * radius
+    stride, span = window if radius > window else window * 2 // 3, window + 2 * radius
     top, left = ((side - window) % stride // 2 for side in size_of(flow))
 
     def patches(images: Tensor, side: int) -> Tensor:
@@ -88,9 +88,9 @@ def track(features: Tensor, flow: Tensor, window: int, radius: int, pooled: bool
 
 
 def search_shifts(features: Tensor, line: Tensor) -> list[Tensor]:
-    """Two guesses `(n, 2)` of how a faint layer shifts, from the correlations of all pairs.
+    """Guesses `(n, 2)` of how a faint layer shifts, from the correlations of all pairs.
 
-    The first is free. The second is a multiple of `line`, as in a rigid scene.
+    One is free, and one is a multiple of `line`, as in a rigid scene.
     """
     count, reach = len(features), max(size_of(features)) // 3
     padded = _padded(size_of(features), reach)
@@ -98,8 +98,11 @@ def search_shifts(features: Tensor, line: Tensor) -> list[Tensor]:
     pairs = torch.stack([irfft2((own.conj() * spectra).sum(1), padded) for own in spectra])
     views = torch.arange(count, device=features.device)
     pairs[views, views] = 0
-    for y in (-1, 0, 1):  # what is left of the first layer must not attract the second
-        for x in (-1, 0, 1):
+    # What is left of the first layer must not attract the second. Two views leave opposite
+    # remainders, whose ripples correlate a few pixels away, and hide the sign of the shift.
+    radius = 4 if count == 2 else 1
+    for y in range(-radius, radius + 1):
+        for x in range(-radius, radius + 1):
             pairs[..., y, x].clamp_(max=0)
 
     def best_of(shifts: Tensor) -> Tensor:
@@ -126,7 +129,8 @@ def search_shifts(features: Tensor, line: Tensor) -> list[Tensor]:
         for shift in _signed(peaks[view], padded).tolist()
     ]
     guesses = [complete(seed) for seed in [*seeds, dict(enumerate(rigid.tolist()))]]
-    return [best_of(rigid.new_tensor(guesses)).to(line), rigid.to(line)]
+    free = best_of(rigid.new_tensor(guesses))
+    return [x.to(line) for x in ([free, -free, rigid, -rigid] if count == 2 else [free, rigid])]
 
 
 def _padded(size: Size, reach: int) -> Size:

@@ -10,7 +10,8 @@ from torchlr.ops.flow import size_of
 from torchlr.reflection.filters import blur, resize, squared_length
 from torchlr.reflection.motion.fitting import fit_parallax
 from torchlr.reflection.motion.matching import track, vertex
-from torchlr.reflection.sampling import gather, to_grid
+from torchlr.reflection.motion.peeling import Peeler
+from torchlr.reflection.sampling import gather, to_grid, two_way
 
 MAX_LABELS = 64
 
@@ -36,6 +37,9 @@ class Surface(NamedTuple):
 
     def flow(self) -> Tensor:
         return torch.addcmul(self.base, self.disparity, self.direction)
+
+    def peeler(self) -> Peeler:
+        return Peeler(two_way(self.flow()))
 
     def refit(self, features: Tensor, window: int) -> Self:
         """Correct each view's base and direction by tracking patches near the present flow."""
@@ -101,7 +105,19 @@ class Surface(NamedTuple):
         label = (gap * step).sum((0, 1)) / step.square().sum((0, 1)).clamp_min(1e-6)
         on_axis = 1 / (1 + squared_length(gap - label * step).mean(0) / 8)
         theirs, ours = self._usage(label, trust, on_axis), self._usage(own, own_trust, 1.0)
-        return (2.5 * theirs / (theirs + ours + 0.003) - 0.5).clamp(0, 1)
+        return (2.5 * theirs / (theirs + ours + 0.003) - 0.5).clamp(0, 1) * (self.labels.abs() > 1)
+
+    def far_mode(self) -> float | None:
+        """The most used label that a valley separates from the base, if it covers much."""
+        usage = self._usage(self.disparity[..., ::4, ::4], self.confidence[..., ::4, ::4], 1.0)
+        height, index = (usage + 2 * self.outwards(-usage)).max(0)
+        return float(self.labels[index]) if height > 0.03 else None
+
+    def outwards(self, values: Tensor) -> Tensor:
+        """The running maximum of one value per label, from the base towards either end."""
+        start = int(self.labels.abs().argmin())
+        below = values[: start + 1].flip(0).cummax(0).values.flip(0)
+        return torch.cat([below[:-1], values[start:].cummax(0).values])
 
     def _usage(self, disparity: Tensor, confidence: Tensor, weight: Tensor | float) -> Tensor:
         share = confidence.square() / confidence.square().sum().clamp_min(1e-9) * weight
