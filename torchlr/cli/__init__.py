@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-COMMANDS = ("demo", "reflect")
+COMMANDS = ("demo", "reflect", "foreground")
 """Modules here, each with a docstring, ``add_arguments(parser)`` and ``run(arguments)``."""
 
 INTERRUPTED = 130

@@ -31,6 +31,10 @@ CHALLENGES = (
     "jitter",
     "pan",
     "zoom",
+    "surf",
+    "reflections",
+    "smear",
+    "crowd",
 )
 
 
@@ -130,6 +134,13 @@ def _scenery(dice: Dice, chosen: set[str], points: Tensor) -> Tensor:
         ripples += dice.uniform(-0.1, 0.4) * ripples.square()  # Foam and glints are bright.
         water = dice.colour() + dice.log_uniform(0.015, 0.1) * ripples * (0.7 + dice.colour() / 2)
         frames = frames.lerp(water, _region(dice, points) * dice.uniform(0.6, 1))
+    if "surf" in chosen:
+        cells = dice.randint(4, 14), dice.randint(2, 5)
+        waves = dice.field(length, 1, cells, (height, width), dice.uniform(3, 12))
+        froth = dice.field(length, 1, (height // 3, width // 6), (height, width), 2)
+        foam = torch.sigmoid(dice.uniform(1, 6) * (waves + 0.3 * froth - 0.5))
+        sea = dice.colour() + dice.log_uniform(0.05, 0.25) * foam * (1 + 0.2 * froth) + 0.02 * waves
+        frames = frames.lerp(sea, _region(dice, points) if dice.chance(0.6) else 0.9)
     return frames.clamp(0, 1)
 
 
@@ -158,7 +169,9 @@ def _populate(
     typical = dice.log_uniform(0.06, 0.55)
     lean, reach = dice.uniform(-1.6, 1.6), dice.sign() * dice.uniform(0.15, 0.7)
     objects, shade = torch.zeros(length, 4, height, width), torch.zeros(length, 1, height, width)
-    for _ in range(dice.randint(1, 2 + round(0.4 / typical))):
+    fewest = 3 + round(0.3 / typical) if "crowd" in chosen else 1
+    gloss = dice.uniform(0.08, 0.35) if "reflections" in chosen else 0
+    for _ in range(dice.randint(fewest, fewest + 1 + round(0.4 / typical))):
         radius = typical * dice.log_uniform(0.6, 1.5)
         path = _path(dice, chosen, length, radius, extent)
         mimic = "camouflage" in chosen and dice.chance(0.7)
@@ -166,17 +179,34 @@ def _populate(
         sprite = draw_sprite(dice, path / radius, radius * side, surroundings[0] if mimic else None)
         local = (points - path[:, None, None]) / radius
         layer = _sample(sprite, local, "zeros")
+        if "smear" in chosen:
+            exposure = (path.diff(dim=0, prepend=path[:1]) / radius / 4).clamp(-0.04, 0.04)
+            for turn in (-1, 1):
+                layer += _sample(sprite, local + turn * exposure[:, None, None], "zeros")
+            layer /= 3
         objects = layer + objects * (1 - layer[:, 3:])
+        across, down = local.unbind(-1)
+        foot = (
+            float((sprite[0, 3].amax(1).sign() * torch.arange(sprite.shape[-1])).max())
+            / sprite.shape[-1]
+            * 2
+            - 1
+        )
+        if gloss:
+            mirrored = torch.stack([across, 2 * foot - down], -1)
+            image = gloss * _sample(F.adaptive_avg_pool2d(sprite, 10), mirrored, "zeros")
+            background = image[:, :3] + background * (1 - image[:, 3:])
         if "shadows" in chosen:
-            across, down = local.unbind(-1)
-            foot = float(sprite[0, 3].amax(1).argwhere().max()) / sprite.shape[-1] * 2 - 1
             above = (down - foot) / reach
             cast = torch.stack([across + lean * above, foot + above], -1)
             if abs(lean) < 0.5:  # Under a high light, the shadow lies beside and below the object.
                 cast = 0.9 * local - torch.tensor([lean, 0.15])
+            elif abs(lean) > 1.15:  # Under a low one, a deep object casts a long, wide band.
+                stretch = 1 + 2 * abs(reach)
+                cast = torch.stack([across / stretch - lean / 3, 1.8 * (down - foot) + 0.5], -1)
             outline = F.adaptive_avg_pool2d(sprite[:, 3:], dice.randint(5, 32))
             shade = shade.maximum(_sample(outline, cast, "zeros"))
-    darkness = dice.uniform(0.12, 0.7) * (1 + dice.uniform(0, 0.1) * torch.tensor([1, 0, -1]))
+    darkness = dice.uniform(0.12, 0.85) * (1 + dice.uniform(0, 0.1) * torch.tensor([1, 0, -1]))
     ground = background * (1 - shade * darkness.view(3, 1, 1))
     return objects[:, :3] + ground * (1 - objects[:, 3:]), objects[:, 3]
 

@@ -1,4 +1,5 @@
 """Foreground detection in video, offline and live."""
 
 from torchlr.video.detector import ForegroundDetector
-from torchlr.video.result import Detection, FrameDetection
+from torchlr.video.refiner import Refiner
+from torchlr.video.result import Detection, FrameDetection, overlay

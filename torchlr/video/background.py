@@ -53,13 +53,13 @@ class Background(NamedTuple):
 
     def explain(self, images: Tensor, seen: Tensor | None) -> Tensor:
         """The background of images (t, c, h, w), from the pixels where `seen` is 1."""
-        flat = self._mixture(images, seen) @ self.modes.flatten(1)
-        background = flat.view(images.shape) + self.mean
-        return (background * _local_light(images, background, seen)).clamp(-1, 4)
+        background = _add_mixture(self.mean, self._mixture(images, seen), self.modes)
+        return background * _local_light(images, background, seen)
 
     def _mixture(self, images: Tensor, seen: Tensor | None) -> Tensor:
         """Robust least squares on a grid of pixels, (t, r)."""
-        step = max(1, min(size_of(images)) // SOLVER_SIDE)
+        gain = exposures(images, self.mean, seen).view(-1, 1) - 1
+        step = max(1, min(size_of(images)) // 24)
         images, mean, modes, variance = (
             x[..., ::step, ::step].flatten(-2)
             for x in (images, self.mean, self.modes, self.noise.variance.detach())
@@ -68,23 +68,27 @@ class Background(NamedTuple):
         usable = trust if seen is None else trust * seen[..., ::step, ::step].flatten(-2)
         target, modes = images - mean, modes.flatten(1)
         pairs = (modes[:, None] * modes).flatten(0, 1)
-        gain = ops.median((images[:, 0].relu() + 0.02) / (mean[0].relu() + 0.02), -1) - 1
         mixture = torch.nn.functional.pad(gain, (0, len(modes) - 1))
         for _ in range(3):
-            error = (target - (mixture @ modes).view_as(target)).detach()
-            misfit = (error * error * trust).sum(1, keepdim=True)
+            error = target.flatten(1).addmm(mixture, modes, alpha=-1).view_as(target).detach()
+            misfit = (error.square_().mul_(trust)).sum(1, keepdim=True)
             weights = (usable / (1 + misfit / (4 * ops.median(misfit, -1) + 4)).square()).flatten(1)
             normal = (weights @ pairs.T).unflatten(1, (len(modes), -1)) + self.stiffness.diag()
             mixture = torch.linalg.solve(normal, (weights * target.flatten(1)) @ modes.T)
         return mixture
 
 
+def _add_mixture(base: Tensor, weights: Tensor, images: Tensor) -> Tensor:
+    """`base` plus weighted sums (t, c, h, w) of images (r, c, h, w)."""
+    return base.flatten(-3).addmm(weights, images.flatten(1)).view(-1, *images.shape[1:])
+
+
 def _local_light(images: Tensor, background: Tensor, seen: Tensor | None) -> Tensor:
     """A smooth gain for what the modes have not met yet, such as the shadow of a new cloud."""
-    level = shrink(background[:, :1], 4).relu() + 0.05
-    change = (shrink(images[:, :1], 4) + 0.05) / level - 1
-    weights = level.square() / (1 + (change.detach() / 0.12).square()).square()
-    weights = weights if seen is None else weights * shrink(seen, 4)
+    level = background[:, :1, ::4, ::4].clamp_min(0) + 0.05
+    change = (images[:, :1, ::4, ::4] + 0.05) / level - 1
+    weights = (level / (1 + (change.detach() / 0.12).square())).square()
+    weights = weights if seen is None else weights * seen[..., ::4, ::4]
     sums = blur(shrink(torch.cat([weights * change, weights], 1), 2), 4)
     return enlarge(1 + sums[:, :1] / (sums[:, 1:] + 0.01), 8, size_of(images))
 
@@ -107,7 +111,7 @@ def fit_background(
         decompose: From grey images (k, h, w) to their low-rank part.
         rank: The most modes of variation besides those of the camera.
     """
-    gain = exposures(keys, seen)
+    gain = exposures(keys, None, seen)
     even = keys / gain
     contrast = 0.1 + even[:, 0, ::4, ::4].detach().flatten(1).std(1, correction=0).mean() / 2
     plate = clean_plate(even, seen, 0.3 * contrast, rivals=3 * rounds)
@@ -127,7 +131,7 @@ def fit_background(
         courses = _courses(decompose(cleaned.relu()) - shrink(start[:, 0], factor), count)
         courses = torch.cat([gain.view(-1, 1), courses], 1)
         patterns = _regress(courses, change, empty)
-        fitted = start + (courses @ patterns.flatten(1)).view_as(start)
+        fitted = _add_mixture(start, courses, patterns)
         squares = energy(deviation(keys, fitted))
         freedom = len(keys) / max(len(keys) - count - 1, 1)
         variance = freedom * blur(

@@ -16,8 +16,8 @@ from torchlr.video.filters import blur, median, shrink
 COARSEST_SIDE = 12
 STILL_PIXELS = 0.1
 """A camera counts as still if the grey images move less than this."""
-STRIDE = 6
-"""One frame in this many is tested for motion. If it has moved, all are aligned."""
+PROBES = 4
+"""The frames of a chunk that are tested for motion. If they have moved, all are aligned."""
 PIECE = 8
 """Frames that are aligned together, starting from the pose of the frame before them."""
 REACH = 0.15
@@ -45,7 +45,7 @@ def _project(poses: Tensor, points: Tensor) -> Tensor:
 def warp(
     images: Tensor, poses: Tensor, size: Size, mode: str = "bilinear"
 ) -> tuple[Tensor, Tensor]:
-    """Images (t, c, h, w) read where `poses` take each pixel of `size`, and 1 where that is inside."""
+    """Images (t, c, h, w) read where `poses` take each pixel of `size`; and 1 where inside."""
     grid = _project(poses, _points(size, images)).unflatten(2, size)
     sampled = F.grid_sample(images, grid.permute(0, 2, 3, 1), mode, "border", align_corners=False)
     reach = grid.abs()
@@ -160,9 +160,8 @@ def follow(images: Tensor, anchor: Anchor | None) -> tuple[Tensor, Anchor]:
     still = identity(images)
     renewal = RENEWAL if anchor else 1.0
     anchor = anchor or Anchor(images[:1], still[0], still[0])
-    probes = images[(len(images) - 1) % STRIDE :: STRIDE]
-    if min(size_of(images)) < COARSEST_SIDE or not _has_moved(probes, anchor):
-        picture = anchor.picture.lerp(median(probes), renewal)
+    if min(size_of(images)) < COARSEST_SIDE or not _has_moved(images, anchor):
+        picture = anchor.picture.lerp(median(images[:: -(-len(images) // 5)]), renewal)
         return still @ anchor.pose, Anchor(picture, anchor.pose, still[0])
     poses = []
     for piece in images.split(PIECE):
@@ -178,13 +177,17 @@ def _locate(outlines: Tensor, images: Tensor, anchor: Anchor) -> Tensor:
 
 
 def _has_moved(images: Tensor, anchor: Anchor) -> bool:
+    """Judged by the last image and those least like the anchor, where a jolt would show."""
+    unlike = (images - anchor.picture).abs().mean((1, 2, 3))
+    unlike[-1] = torch.inf
+    images = images[unlike.topk(min(PROBES, len(images))).indices]
     outlines, reference = _outline(images), _outline(anchor.picture)
-    if _pinned(outlines, reference).quantile(0.2) > 0.15:
+    if _pinned(outlines, reference).min() > 0.15:
         return False
     if displacement(anchor.last[None]) * max(size_of(images)) / 2 > 1:
         return True
     gain = _gain(outlines, reference, _locate(outlines, images, anchor))
-    return bool((gain > 0.15).float().mean() > 0.4)
+    return bool(gain.max() > 0.35 or (gain > 0.2).float().mean() >= 0.5)
 
 
 def _track(images: Tensor, anchor: Anchor) -> tuple[Tensor, Anchor]:
@@ -212,7 +215,9 @@ def overlapping(poses: Tensor) -> list[bool]:
 def cuts(previous: Tensor, images: Tensor) -> list[int]:
     """The indices of the grey images that show another scene than the image before them."""
     cells = _cells(torch.cat([previous, images]))
-    changed = cells.diff(dim=0).abs().median(1).values > 0.05
+    change = cells.diff(dim=0).abs().median(1).values
+    # A cut stands out from its neighbours, unlike something large that passes close by.
+    changed = change > 0.05 + (3 * change.median() if len(change) > 2 else 0)
     shapes = F.normalize(cells - cells.mean(1, keepdim=True), dim=1)
     unrelated = (shapes[1:] * shapes[:-1]).sum(1) < 0.5
     return (changed & unrelated).nonzero()[:, 0].tolist()

@@ -26,13 +26,17 @@ def to_rgb(images: Tensor) -> Tensor:
 
 def deviation(images: Tensor, background: Tensor) -> Tensor:
     """Opponent images less their background, without the loss of colour that shade explains."""
-    brighter = images[:, :1] - background[:, :1]
-    shade = (brighter / (background[:, :1].relu() + 0.03)).clamp(-1, 0)
-    recoloured = (images[:, 1:] - background[:, 1:]).addcmul(shade, background[:, 1:], value=-1)
-    return torch.cat([brighter, recoloured], 1)
+    difference = images - background
+    darker = (images[:, :1] - background[:, :1]).clamp_max_(0)
+    shade = darker.div_(background[:, :1].clamp_min(0.03)).clamp_min_(-1)
+    difference[:, 1:].addcmul_(shade, background[:, 1:], value=-1)
+    return difference
 
 
 def energy(difference: Tensor) -> Tensor:
     """The squared change of brightness and of colour, (t, 2, h, w)."""
-    squares = difference * difference
-    return torch.cat([squares[:, :1], squares[:, 1:].sum(1, keepdim=True)], 1)
+    if difference.shape[1] == 1:
+        return torch.cat([difference * difference, torch.zeros_like(difference)], 1)
+    squares = difference[:, :2] * difference[:, :2]
+    squares[:, 1].addcmul_(difference[:, 2], difference[:, 2])
+    return squares

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from torchlr.core import Component, Solver
 from torchlr.core.images import as_image, as_images
+from torchlr.core.limits import require_memory
 from torchlr.solvers import get_solver
 from torchlr.video import rule
+from torchlr.video.refiner import features
 from torchlr.video.result import Detection, FrameDetection, Verdict
 from torchlr.video.watch import LIVE, OFFLINE, Watch
 
@@ -54,7 +56,7 @@ class ForegroundDetector(Component):
     def __post_init__(self) -> None:
         self.require_positive("rank", "reduction", "memory")
         if self.solver is None:
-            self.solver = get_solver("ialm", max_iterations=10)
+            self.solver = get_solver("fixed-rank", rank=self.rank + 1, max_iterations=4)
         elif isinstance(self.solver, str):
             self.solver = get_solver(self.solver)
         elif not isinstance(self.solver, Solver):
@@ -67,11 +69,13 @@ class ForegroundDetector(Component):
 
     def forward(self, frames: Any) -> Detection:
         """Split frames (t, c, h, w), grey or RGB, using the later ones as well as the earlier."""
+        if isinstance(frames, Tensor):
+            require_memory(20 * frames.numel(), "use scan, which holds few frames", frames.device)
         frames = as_images(frames, "frames")
         _check_channels(frames[0])
         single = frames.unbind()
         parts = [
-            (verdict.background(), verdict.log_odds.sigmoid(), verdict.mask)
+            (verdict.background(), verdict.probability(), verdict.mask)
             for _, verdict in self._look_ahead(iter(single), iter(single))
         ]
         background, probability, mask = map(torch.cat, zip(*parts, strict=True))
@@ -138,8 +142,8 @@ class ForegroundDetector(Component):
     def log_odds(self, evidence: rule.Evidence) -> Tensor:
         """The log odds (t, h, w) that each pixel of the evidence is foreground."""
         cues = rule.judge(evidence)
-        odds = cues.log_odds if self.refiner is None else self.refiner(evidence, cues)
-        return odds + self.bias
+        odds = cues.log_odds if self.refiner is None else self.refiner(features(evidence, cues))
+        return odds + self.bias if self.bias else odds
 
 
 def _full_precision(like: Tensor) -> torch.autocast:
@@ -155,11 +159,13 @@ def _checked(frames: Iterable[Any]) -> Iterator[Tensor]:
     """Each frame as floats, copied, since cameras often reuse one buffer."""
     if isinstance(frames, str):
         raise TypeError("frames must hold images; to read a file, pass torchlr.io.Frames(path)")
-    shape = None
-    for number, given in enumerate(frames):
-        frame = as_image(given, f"frame {number}")
-        _check_channels(frame)
-        shape = shape or frame.shape
-        if frame.shape != shape:
-            raise ValueError(f"frame {number} is {tuple(frame.shape)}, after {tuple(shape)}")
-        yield frame.clone()
+    form = None
+    for number, frame in enumerate(frames):
+        # Floats like the last have their values checked once reduced, which is quicker.
+        if not isinstance(frame, Tensor) or (frame.shape, frame.dtype) != form:
+            frame = as_image(frame, f"frame {number}")
+            _check_channels(frame)
+            form = form or (frame.shape, frame.dtype)
+            if frame.shape != form[0]:
+                raise ValueError(f"frame {number} is {tuple(frame.shape)}, after {tuple(form[0])}")
+        yield frame.to(form[1], memory_format=torch.contiguous_format, copy=True)

@@ -1,8 +1,9 @@
 """Cheap spatial filters on stacks of images (..., h, w).
 
-Slices and depthwise convolutions are used because torch's pooling is several times slower on CPUs.
+They are written with slices, which on a CPU beat torch's pooling and resizing three to tenfold.
 """
 
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -12,13 +13,17 @@ from torch import Tensor
 from torchlr.ops.flow import Size
 
 
+def whole_blocks(images: Tensor, factor: int) -> Tensor:
+    """Images with their last row and column repeated until `factor` divides their size."""
+    right, below = -images.shape[-1] % factor, -images.shape[-2] % factor
+    return _extend(images, (0, right, 0, below)) if right or below else images
+
+
 def shrink(images: Tensor, factor: int) -> Tensor:
-    """Means of `factor` x `factor` blocks. Blocks that overhang the border repeat it."""
+    """Means of `factor` x `factor` blocks."""
     if factor == 1:
         return images
-    height, width = images.shape[-2:]
-    if height % factor or width % factor:
-        images = _extend(images, (0, -width % factor, 0, -height % factor))
+    images = whole_blocks(images, factor)
     rows = images[..., ::factor, :] + images[..., 1::factor, :]
     for offset in range(2, factor):
         rows += images[..., offset::factor, :]
@@ -30,37 +35,55 @@ def shrink(images: Tensor, factor: int) -> Tensor:
 
 def enlarge(images: Tensor, factor: int, size: Size) -> Tensor:
     """Interpolate what `shrink` made from images of `size` back to that size."""
-    if factor == 1:
-        return images
-    large = F.interpolate(_as_channels(images), scale_factor=float(factor), mode="bilinear")
-    return large[..., : size[0], : size[1]].reshape(*images.shape[:-2], *size)
+    while factor % 2 == 0:
+        padded, factor = _extend(images, (1, 1, 1, 1)), factor // 2
+        # A complex tensor interleaves two real ones several times as fast as `stack` does.
+        wide = torch.view_as_real(torch.complex(*_halves(padded, -1))).flatten(-2)
+        images = torch.stack(_halves(wide, -2), -2).flatten(-3, -2)
+    if factor > 1:
+        large = F.interpolate(_as_channels(images), scale_factor=float(factor), mode="bilinear")
+        images = large.view(*images.shape[:-2], *large.shape[-2:])
+    return images[..., : size[0], : size[1]]
+
+
+def _neighbours(padded: Tensor, dim: int) -> list[Tensor]:
+    return [padded.narrow(dim, start, padded.shape[dim] - 2) for start in range(3)]
+
+
+def _halves(padded: Tensor, dim: int) -> list[Tensor]:
+    """The values a quarter of a pixel before and after each pixel's centre."""
+    before, centre, after = _neighbours(padded, dim)
+    return [centre.lerp(before, 0.25), centre.lerp(after, 0.25)]
 
 
 def blur(images: Tensor, radius: int) -> Tensor:
     """A binomial filter, close to a Gaussian of variance `radius` / 2."""
-    taps = images.new_ones(1)
-    for _ in range(2 * radius):
-        taps = (F.pad(taps, (0, 1)) + F.pad(taps, (1, 0))) / 2
-    padded = _as_channels(_extend(images, (radius,) * 4))
-    kernel = taps.outer(taps).expand(padded.shape[1], 1, -1, -1)
-    return F.conv2d(padded, kernel, groups=padded.shape[1]).view(images.shape)
+    images = _extend(images, (radius,) * 4)
+    for dim in (-2, -1) * radius:
+        before, centre, after = _neighbours(images, dim)
+        images = (before + after).add_(centre, alpha=2)
+    return images.mul_(16.0**-radius)
 
 
 def dilate(images: Tensor, radius: int = 1) -> Tensor:
     """The largest value within `radius` pixels along each axis."""
+    return _extreme(images, radius, torch.maximum)
+
+
+def erode(images: Tensor, radius: int = 1) -> Tensor:
+    """The smallest value within `radius` pixels along each axis."""
+    return _extreme(images, radius, torch.minimum)
+
+
+def _extreme(images: Tensor, radius: int, pick: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     images = _extend(images, (radius,) * 4)
     for dim in (-2, -1):
         covered = 1
         while step := min(covered, 2 * radius + 1 - covered):
             length = images.shape[dim] - step
-            images = images.narrow(dim, 0, length).maximum(images.narrow(dim, step, length))
+            images = pick(images.narrow(dim, 0, length), images.narrow(dim, step, length))
             covered += step
     return images
-
-
-def erode(images: Tensor, radius: int = 1) -> Tensor:
-    """The smallest value within `radius` pixels along each axis."""
-    return -dilate(-images, radius)
 
 
 def median(stack: Tensor) -> Tensor:

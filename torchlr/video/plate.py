@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchlr import ops
 from torchlr.ops.flow import size_of
 from torchlr.video.filters import blur, dilate, enlarge, label_regions, median, shrink
 
@@ -21,14 +22,19 @@ class Candidate(NamedTuple):
     unrest: Tensor
 
 
-def exposures(images: Tensor, seen: Tensor | None) -> Tensor:
-    """The gain (k, 1, 1, 1) of each of the images, whose first channel is brightness."""
+def exposures(images: Tensor, reference: Tensor | None, seen: Tensor | None) -> Tensor:
+    """The gain (k, 1, 1, 1) of each image over `reference` (c, h, w), or over their median."""
     step = max(1, min(size_of(images)) // 24)
-    samples = images[:, 0, ::step, ::step].flatten(1).detach().clamp_min(0) + 0.02
-    ratios = samples / samples.median(0).values
-    if seen is not None:
-        ratios = ratios.masked_fill(seen[:, 0, ::step, ::step].flatten(1) == 0, torch.nan)
-    return ratios.nanmedian(1).values.nan_to_num(1).view(-1, 1, 1, 1)
+
+    def grid(x: Tensor) -> Tensor:
+        return x[..., 0, ::step, ::step].flatten(-2).detach().clamp_min(0)
+
+    samples = grid(images) + 0.02
+    ratios = samples / (ops.median(samples, 0) if reference is None else grid(reference) + 0.02)
+    if seen is None:
+        return ops.median(ratios, -1).view(-1, 1, 1, 1)
+    gains = ratios.masked_fill(grid(seen) == 0, torch.nan).nanmedian(1).values
+    return gains.nan_to_num(1).view(-1, 1, 1, 1)
 
 
 def clean_plate(images: Tensor, seen: Tensor | None, tolerance: Tensor, rivals: int) -> Candidate:

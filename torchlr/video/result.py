@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from torchlr.ops.flow import size_of
+from torchlr.video.filters import enlarge
 from torchlr.video.scene import Scene
 
 
@@ -24,14 +26,28 @@ class Detection(NamedTuple):
     mask: Tensor
 
 
+def overlay(frames: Tensor, mask: Tensor) -> Tensor:
+    """Grey or RGB frames (..., c, h, w) as RGB, tinted red under their mask (..., h, w).
+
+    >>> import torch
+    >>> overlay(torch.zeros(1, 1, 2), torch.tensor([[True, False]]))[0]
+    tensor([[0.5000, 0.0000]])
+    """
+    red = frames.new_tensor([1, 0, 0]).view(3, 1, 1)
+    return frames.lerp(red, mask.unsqueeze(-3).to(frames) / 2)
+
+
 class Verdict(NamedTuple):
-    """Full-size log odds and masks (t, h, w) of a run of frames, and what they were judged by."""
+    """The masks (t, h, w) of a run of frames, and the reduced images that they come from."""
 
     log_odds: Tensor
     mask: Tensor
     scene: Scene
     small_background: Tensor
     poses: Tensor
+
+    def probability(self, frames: slice = slice(None)) -> Tensor:
+        return enlarge(self.log_odds[frames], self.scene.factor, size_of(self.mask)).sigmoid()
 
     def background(self, frames: slice = slice(None)) -> Tensor:
         return self.scene.render(self.small_background[frames], self.poses[frames])
@@ -50,7 +66,7 @@ class FrameDetection:
 
     @cached_property
     def probability(self) -> Tensor:
-        return self._verdict.log_odds[self._index].sigmoid()
+        return self._verdict.probability(slice(self._index, self._index + 1))[0]
 
     @cached_property
     def background(self) -> Tensor:

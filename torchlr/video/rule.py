@@ -12,18 +12,18 @@ from torch import Tensor
 from torchlr.ops.flow import size_of
 from torchlr.video.background import Noise
 from torchlr.video.colour import deviation, energy
-from torchlr.video.filters import blur, dilate, enlarge, erode, shrink
+from torchlr.video.filters import blur, dilate, enlarge, erode, shrink, whole_blocks
 
 DEVIATIONS = (2.4, 6.0)
 """Of each pixel's own noise, in brightness and in colour. Codecs give colour noise long tails."""
 FAINTEST = (0.14, 0.13)
 """Of the scene's contrast, in brightness and in colour."""
-SHADING = 0.2
+SHADING = 0.18
 """Of the background's brightness: soft shadows and reflections."""
 RELIGHTING = 0.8
 """More of it where the background's texture still shows, as in a shadow or a beam of light."""
-HALO = ((0.03, 0.0), (0.01, 0.1))
-"""How the squares of strong changes nearby spill into brightness and colour, by blur and codec."""
+HALO = (0.03, 0.1)
+"""How the squares of strong changes spill onto their neighbours, by blur and codec."""
 GAP = 4
 """The radius of the holes that are closed, where an object happens to match its background."""
 FLICKER = 0.25
@@ -59,23 +59,32 @@ def judge(evidence: Evidence) -> Cues:
     squares = energy(difference)
     likeness = _likeness(frames[:, :1], background[:, :1])
     nearby = dilate(energy(blur(shrink(difference, 2), 1)), 2)
-    halo = (frames.new_tensor(HALO) @ nearby.flatten(2)).view_as(nearby)
+    halo = nearby * frames.new_tensor(HALO).view(2, 1, 1)
+    halo[:, 1].add_(nearby[:, 0], alpha=HALO[1] / 10)
     light = (shrink(background[:, :1], 2) * (SHADING + RELIGHTING * likeness)).square()
-    passing = enlarge(torch.cat([halo[:, :1] + light, halo[:, 1:]], 1), 2, size_of(frames))
+    halo[:, :1] += light
     deviations, faintest = frames.new_tensor([DEVIATIONS, FAINTEST]).view(2, 2, 1, 1)
     lasting = deviations.square() * noise.variance + (faintest * noise.contrast).square()
-    excess = squares / (passing + lasting)
+    excess = squares.div_(enlarge(halo, 2, size_of(frames)).add_(lasting))
     excess = excess[:, 0] + excess[:, 1]
-    return Cues(difference, likeness, 16 * (_cohere(excess / (1 + excess)) - 0.53))
+    return Cues(difference, likeness, _cohere(excess / (1 + excess)).sub_(0.53).mul_(16))
+
+
+def _diagonals(images: Tensor) -> tuple[Tensor, Tensor]:
+    """The differences along both diagonals of each block of 2 x 2 pixels."""
+    images = whole_blocks(images, 2)
+    upper, lower = images[..., ::2, :], images[..., 1::2, :]
+    return upper[..., ::2] - lower[..., 1::2], upper[..., 1::2] - lower[..., ::2]
 
 
 def _likeness(images: Tensor, background: Tensor) -> Tensor:
     """The fourth power of the local correlation of fine detail, where that is positive."""
-    ours, theirs = images - blur(images, 2), background - blur(background, 2)
+    ours, theirs = _diagonals(images), _diagonals(background)
     shared, own, other = (
-        blur(shrink(a * b, 2), 1) for a, b in ((ours, theirs), (ours, ours), (theirs, theirs))
+        blur((a[0] * b[0]).addcmul(a[1], b[1]), 1)
+        for a, b in ((ours, theirs), (ours, ours), (theirs, theirs))
     )
-    return (shared.relu().square() / ((own + 1e-5) * (other + 1e-5))).square()
+    return (shared.relu().square() / ((own + 1e-4) * (other + 1e-4))).square()
 
 
 def _cohere(votes: Tensor) -> Tensor:

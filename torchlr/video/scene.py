@@ -12,6 +12,7 @@ from torchlr.video.background import fit_background
 from torchlr.video.colour import to_rgb
 from torchlr.video.filters import enlarge, erode, shrink
 from torchlr.video.memory import Key
+from torchlr.video.plate import exposures
 from torchlr.video.rule import Evidence
 
 CANVAS = 1.25
@@ -41,7 +42,7 @@ class Scene:
         small = torch.stack([key.small for key in keys])
         self.size = size_of(small)
         self.canvas = self._canvas(self.size) if moving else self.size
-        self.levels = brightness(small).aminmax()
+        self._levels = self._brightness(small).aminmax()
         self.poses = torch.stack([key.pose for key in keys])
         aligned, seen = self._to_canvas(small, self.poses)
         self.model, self._empty = fit_background(aligned, seen, decompose, rank, rounds)
@@ -57,8 +58,18 @@ class Scene:
             return bool((poses == self.view).all())
         return bool(camera.displacement(poses @ self.view.inverse()).max() < CANVAS - 1)
 
-    def novelty(self, poses: Tensor) -> float:
+    def _brightness(self, small: Tensor) -> Tensor:
+        return exposures(small, self.keys[0].small, None)
+
+    def new_light(self, small: Tensor) -> float:
+        """The factor by which these frames are brighter, or darker, than every key frame."""
+        darkest, brightest = self._brightness(small).aminmax()
+        return float(max(self._levels.min / darkest, brightest / self._levels.max))
+
+    def new_view(self, poses: Tensor) -> float:
         """How far the strangest of these poses is from every key frame's, in half-frames."""
+        if not self.moving:
+            return 0.0
         between = (poses[:, None] @ self.poses.inverse()).flatten(0, 1)
         return float(camera.displacement(between).view(len(poses), -1).amin(1).max())
 
@@ -109,8 +120,3 @@ class Scene:
             weight = torch.nn.functional.interpolate(empty, size_of(detail))
             total, count = total.addcmul(detail, weight), count + weight
         return total / (count + 0.1)
-
-
-def brightness(small: Tensor) -> Tensor:
-    """A typical brightness of each frame, (t,), which objects hardly change."""
-    return small[:, 0, ::8, ::8].detach().flatten(1).median(1).values

@@ -7,17 +7,21 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from torchlr.core.images import as_images
+from torchlr.core.limits import require_memory
 from torchlr.ops.flow import size_of
 from torchlr.video import camera
 from torchlr.video.colour import to_opponent
 from torchlr.video.filters import enlarge, shrink
 from torchlr.video.memory import CAPACITY, Key, Run, new_keys, thin
 from torchlr.video.result import Verdict
-from torchlr.video.scene import Scene, brightness
+from torchlr.video.scene import Scene
 
 if TYPE_CHECKING:
     from torchlr.video.detector import ForegroundDetector
 
+WORKING_FRAMES = 150
+"""The peak memory of a pass, in frames of floats."""
 CAMERA_SIDE = 60
 """The camera is followed on grey frames about this high."""
 NEW_LIGHT = 1.08
@@ -35,7 +39,7 @@ class Effort(NamedTuple):
 
 
 OFFLINE = Effort(keys=CAPACITY, rounds=2, period=512)
-LIVE = Effort(keys=20, rounds=1, period=128)
+LIVE = Effort(keys=20, rounds=1, period=256)
 
 
 class Watch:
@@ -43,6 +47,9 @@ class Watch:
 
     def __init__(self, detector: "ForegroundDetector", effort: Effort, first: Tensor) -> None:
         self.detector, self.effort, self.size = detector, effort, size_of(first)
+        require_memory(
+            WORKING_FRAMES * first.nbytes, "reduce the frames (--max-side)", first.device
+        )
         self.factor = detector.reduction or max(1, round((min(self.size) / 60) ** 0.5))
         self.keys: list[Key] = []
         self.count = self.shot = self.fitted_at = 0
@@ -52,7 +59,8 @@ class Watch:
 
     def reduce(self, frames: Sequence[Tensor]) -> Tensor:
         """The small copies in opponent colours on which all the work is done."""
-        return to_opponent(torch.stack([shrink(frame, self.factor) for frame in frames]))
+        small = torch.stack([shrink(frame, self.factor) for frame in frames])
+        return to_opponent(as_images(small, "frames"))
 
     def observe(self, frames: Sequence[Tensor], small: Tensor) -> list[Run]:
         """Follow the camera through the next frames and remember some. Cuts divide the runs."""
@@ -72,23 +80,27 @@ class Watch:
 
     def judge(self, run: Run, frames: Sequence[Tensor], small: Tensor) -> Verdict:
         """Find the objects in a run that has been observed."""
+        scene = self.scene_for(run, frames, small)
+        evidence = scene.evidence(small, run.poses)
+        odds = scene.to_frames(self.detector.log_odds(evidence)[:, None], run.poses)
+        mask = enlarge(odds[:, 0].detach(), self.factor, self.size).clamp_min(0).bool()
+        return Verdict(odds[:, 0], mask, scene, evidence.background, run.poses)
+
+    def scene_for(self, run: Run, frames: Sequence[Tensor], small: Tensor) -> Scene:
+        """The current model, fitted again if it does not suit this run."""
         if self.scene is None or self._outdated(self.scene, run, small):
             self.scene, self.fitted_at = self._fit(run, frames, small), self.count
-        evidence = self.scene.evidence(small, run.poses)
-        odds = self.scene.to_frames(self.detector.log_odds(evidence)[:, None], run.poses)
-        odds = enlarge(odds[:, 0], self.factor, self.size)
-        return Verdict(odds, odds > 0, self.scene, evidence.background, run.poses)
+        return self.scene
 
     def _outdated(self, scene: Scene, run: Run, small: Tensor) -> bool:
         if scene.keys[0].shot != run.shot or not scene.covers(run.poses):
             return True
         unused = self.count - self.fitted_at
-        if unused >= min(self.effort.period, self.fitted_at - run.shot) and unused:
+        if unused >= min(self.effort.period, 2 * (self.fitted_at - run.shot)):
             return True
-        darkest, brightest = brightness(small).aminmax()
-        relit = darkest * NEW_LIGHT < scene.levels.min or brightest > scene.levels.max * NEW_LIGHT
-        turned = scene.moving and scene.novelty(run.poses) > NEW_VIEW
-        return unused >= 16 and bool(relit or turned)
+        return unused >= 16 and (
+            scene.new_light(small) > NEW_LIGHT or scene.new_view(run.poses) > NEW_VIEW
+        )
 
     def _fit(self, run: Run, frames: Sequence[Tensor], small: Tensor) -> Scene:
         view = run.poses[len(run.poses) // 2]
