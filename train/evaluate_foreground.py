@@ -4,8 +4,8 @@
     python train/evaluate_foreground.py detectors DATA [NAME ...]
 
 DATA holds clips in CDnet's layout. `solvers` is the survey's comparison: each registered solver
-splits a reduced grey clip, and the mask is a threshold on |A - L|. `detectors` runs on whole clips;
-a name is "offline", "stream", "median", "MOG2", "KNN", a pretrained model or a saved file.
+splits a reduced grey clip, and the mask is a threshold on |A - L|. `detectors` runs on whole clips.
+A name is a solver, "offline", "stream", "MOG2", "KNN", a pretrained model or a saved file.
 MOG2 and KNN need OpenCV, and are left out without it.
 """
 
@@ -32,6 +32,7 @@ from tqdm import tqdm
 
 import torchlr
 from torchlr.cli.common import load_model, positive_integer
+from torchlr.core import Solver
 from torchlr.data import CDnetDataset, LabelledClip
 from torchlr.metrics import confusion, split_labels
 
@@ -50,9 +51,9 @@ def majority(mask: Tensor, size: int) -> Tensor:
     return votes.sum(-1, dtype=torch.uint8) > size * size // 2
 
 
-def residual(name: str, frames: Tensor) -> Tensor:
+def residual(solver: Solver, frames: Tensor) -> Tensor:
     matrix = frames.flatten(1).T
-    low_rank = torchlr.get_solver(name)(matrix, frame_shape=frames.shape[-2:]).low_rank
+    low_rank = solver(matrix, frame_shape=frames.shape[-2:]).low_rank
     return (matrix - low_rank).abs().T.reshape(frames[:, 0].shape)
 
 
@@ -68,11 +69,14 @@ def method(name: str, solvers: bool) -> Method:
     if name in PEERS:
         return partial(opencv, name, 3 if solvers else 5)
     if solvers and name in torchlr.list_solvers():
-        return partial(residual, name)
+        return partial(residual, torchlr.get_solver(name))
     if name == "median":
         return lambda x: majority((x - torchlr.ops.median(x, 0)).abs().amax(1) > 30 / 255, 5)
     default = name in ("offline", "stream")
-    detector = load_model(None if default else name, torchlr.ForegroundDetector)
+    others = [Solver] if solvers else []
+    detector: Any = load_model(None if default else name, torchlr.ForegroundDetector, *others)
+    if isinstance(detector, Solver):
+        return partial(residual, detector)
     results = detector.stream if name == "stream" else detector.scan
     return lambda frames: torch.stack([result.mask for result in results(frames)])
 

@@ -52,6 +52,7 @@ def synthetic_clip(
     length: int = 48,
     size: tuple[int, int] = (120, 160),
     photos: Sequence[Tensor] = (),
+    darkest_shadow: float = 0.7,
     seed: int = 0,
 ) -> Clip:
     """People, vehicles and other shapes that cross a scene, under any of `CHALLENGES`.
@@ -62,6 +63,7 @@ def synthetic_clip(
         size: Their height and width.
         photos: Images (3, h, w), uint8 or in [0, 1], from which the scene and the objects take
             their texture. Without them, textures are generated.
+        darkest_shadow: The largest share of the light that a shadow may take.
         seed: Equal seeds give equal clips.
 
     >>> clip = synthetic_clip(["shadows", "jitter"], length=8, size=(48, 64))
@@ -76,7 +78,7 @@ def synthetic_clip(
     dice = Dice(seed, photos)
     points = _camera(dice, chosen, length, size)
     background = _scenery(dice, chosen, points)
-    frames, cover = _populate(dice, chosen, points, background)
+    frames, cover = _populate(dice, chosen, points, background, darkest_shadow)
     light = _light(dice, chosen, points)
     frames, background = frames * light, background * light
     return Clip(_record(dice, chosen, frames), cover > 0.5, background.clamp(0, 1))
@@ -160,7 +162,7 @@ def _path(dice: Dice, chosen: set[str], length: int, radius: float, extent: Tens
 
 
 def _populate(
-    dice: Dice, chosen: set[str], points: Tensor, background: Tensor
+    dice: Dice, chosen: set[str], points: Tensor, background: Tensor, darkest: float
 ) -> tuple[Tensor, Tensor]:
     """The frames with objects and their shadows, and the share of each pixel under an object."""
     length, height, width, _ = points.shape
@@ -206,7 +208,7 @@ def _populate(
                 cast = torch.stack([across / stretch - lean / 3, 1.8 * (down - foot) + 0.5], -1)
             outline = F.adaptive_avg_pool2d(sprite[:, 3:], dice.randint(5, 32))
             shade = shade.maximum(_sample(outline, cast, "zeros"))
-    darkness = dice.uniform(0.12, 0.85) * (1 + dice.uniform(0, 0.1) * torch.tensor([1, 0, -1]))
+    darkness = dice.uniform(0.12, darkest) * (1 + dice.uniform(0, 0.1) * torch.tensor([1, 0, -1]))
     ground = background * (1 - shade * darkness.view(3, 1, 1))
     return objects[:, :3] + ground * (1 - objects[:, 3:]), objects[:, 3]
 

@@ -71,7 +71,7 @@ class Background(NamedTuple):
         mixture = torch.nn.functional.pad(gain, (0, len(modes) - 1))
         for _ in range(3):
             error = target.flatten(1).addmm(mixture, modes, alpha=-1).view_as(target).detach()
-            misfit = (error.square_().mul_(trust)).sum(1, keepdim=True)
+            misfit = error.square_().mul_(trust).sum(1, keepdim=True)
             weights = (usable / (1 + misfit / (4 * ops.median(misfit, -1) + 4)).square()).flatten(1)
             normal = (weights @ pairs.T).unflatten(1, (len(modes), -1)) + self.stiffness.diag()
             mixture = torch.linalg.solve(normal, (weights * target.flatten(1)) @ modes.T)
@@ -134,9 +134,9 @@ def fit_background(
         fitted = _add_mixture(start, courses, patterns)
         squares = energy(deviation(keys, fitted))
         freedom = len(keys) / max(len(keys) - count - 1, 1)
-        variance = freedom * blur(
-            ((squares * empty).sum(0) + variance / 2) / (empty.sum(0) + 0.5), 1
-        )
+        # The earlier estimate counts as half a frame, for pixels that are never seen empty.
+        variance = ((squares * empty).sum(0) + variance / 2) / (empty.sum(0) + 0.5)
+        variance = freedom * blur(variance, 1)
         squares, slack = squares.detach(), torch.zeros_like(gain)
 
     mean = plate.picture + patterns[0]

@@ -212,6 +212,11 @@ def overlapping(poses: Tensor) -> list[bool]:
     return ((poses.det().abs().log().abs() < 0.3) & (displacement(poses) < 1.5)).tolist()
 
 
+def lost(anchor: Anchor) -> bool:
+    """Whether the camera has travelled so far that its poses must start afresh to stay precise."""
+    return bool(torch.stack([anchor.pose, anchor.pose.inverse()]).abs().max() > 100)
+
+
 def cuts(previous: Tensor, images: Tensor) -> list[int]:
     """The indices of the grey images that show another scene than the image before them."""
     cells = _cells(torch.cat([previous, images]))

@@ -68,7 +68,7 @@ class Watch:
         cuts = camera.cuts(grey[:1] if self.previous is None else self.previous, grey)
         self.previous, runs = grey[-1:], []
         for first, end in pairwise(sorted({0, *cuts, len(frames)})):
-            if first in cuts:
+            if first in cuts or (self.anchor and camera.lost(self.anchor)):
                 self.shot, self.anchor = self.count, None
             poses, self.anchor = camera.follow(grey[first:end], self.anchor)
             runs.append(Run(self.count, self.shot, poses))

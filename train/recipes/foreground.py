@@ -40,7 +40,7 @@ def clip(photos: list[Tensor], seed: int) -> Clip:
     dice = random.Random(-seed)
     challenges = [name for name in CHALLENGES if dice.random() < CHANCES.get(name, 0.2)]
     frames, mask, _ = synthetic_clip(
-        challenges, length=32, size=(96, 128), photos=photos, seed=seed
+        challenges, length=32, size=(96, 128), photos=photos, darkest_shadow=0.85, seed=seed
     )
     if dice.random() < 0.5:  # Haze, dull cameras and dim rooms.
         contrast = dice.uniform(0.4, 1)
