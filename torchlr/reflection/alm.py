@@ -29,6 +29,14 @@ SUM_CURVATURE, DIFFERENCE_CURVATURE = 2.2, 2.0
 FAINT_EDGE, STRONG_EDGE = 0.005, 0.1
 
 
+class Problem(NamedTuple):
+    """A level, and what learned parts add: factors on W_b and W_r, and the expected layers."""
+
+    level: Level
+    factors: Tensor | None
+    expected: Tensor | None
+
+
 class State(NamedTuple):
     """The layers `(batch, 2, c, h, w)`, B first, and the multipliers of the data and the priors."""
 
@@ -47,10 +55,18 @@ class Settings(NamedTuple):
     stride: Tensor | float
 
 
-def start(level: Level, layers: Tensor) -> State:
-    """A state with these layers and no multipliers yet."""
+def start(level: Level, reflection: Tensor) -> State:
+    """A state with this reflection, the background that it implies, and no multipliers yet."""
+    layers = torch.stack([level.agreed_background(reflection), reflection], 1)
     data, priors = (_measure(torch.zeros_like(x), 1.0) for x in (level.views, layers))
     return State(layers, data, priors)
+
+
+def edge_strength(layers: Tensor) -> Tensor:
+    """Each layer's gradient magnitude over all colours, `(batch, 2, 1, h, w)`; never zero."""
+    across = layers.diff(dim=-1).square().mean(2, keepdim=True)
+    down = layers.diff(dim=-2).square().mean(2, keepdim=True)
+    return (pad(across, (0, 1)) + pad(down, (0, 0, 0, 1)) + FAINT_EDGE**2).sqrt()
 
 
 def edge_costs(layers: Tensor) -> Tensor:
@@ -58,31 +74,31 @@ def edge_costs(layers: Tensor) -> Tensor:
 
     A gradient is cheap in the layer that has the stronger edge there, and dear in the other.
     """
-    across = layers.diff(dim=-1).square().mean(2, keepdim=True)
-    down = layers.diff(dim=-2).square().mean(2, keepdim=True)
-    strength = (pad(across, (0, 1)) + pad(down, (0, 0, 0, 1)) + FAINT_EDGE**2).sqrt()
-    return (2 * strength.flip(1) / strength.sum(1, keepdim=True)) / (1 + strength / STRONG_EDGE)
+    strength = edge_strength(layers)
+    return 2 * strength.flip(1) / strength.sum(1, keepdim=True) / (1 + strength / STRONG_EDGE)
 
 
-def advance(level: Level, state: State, costs: Tensor, settings: Settings) -> State:
+def advance(problem: Problem, state: State, settings: Settings) -> State:
     """Update the multipliers, then the layers."""
+    level, factors, expected = problem
     outlier, smoothness, intensity, penalty, _ = settings
-    background, reflection = state.layers.unbind(1)
-    residual = level.reflected(reflection) - level.views + background[:, None]
 
     limit = outlier * level.weight
     limits = limit[..., 1:].minimum(limit[..., :-1]), limit[..., 1:, :].minimum(limit[..., :-1, :])
     data = [
         change.add_(multiplier, alpha=STIFFNESS).clamp(-bound, bound)
         for change, multiplier, bound in zip(
-            _measure(residual * STIFFNESS, intensity), state.data, (*limits, limit), strict=True
+            _measure(level.residual(state.layers) * STIFFNESS, intensity),
+            state.data,
+            (*limits, limit),
+            strict=True,
         )
     ]
-    cost = costs * (smoothness / penalty)
-    across, down, values = (
-        change.add_(multiplier)
-        for change, multiplier in zip(_measure(state.layers, intensity), state.priors, strict=True)
-    )
+    cost = edge_costs(state.layers) * (smoothness / penalty)
+    cost = cost if factors is None else cost * factors
+    unexpected = state.layers if expected is None else state.layers - expected
+    across, down = (unexpected.diff(dim=-1 - axis).add_(state.priors[axis]) for axis in (0, 1))
+    values = state.layers * intensity + state.priors[2]
     priors = (
         across.clamp(-cost[..., :-1], cost[..., :-1]),
         down.clamp(-cost[..., :-1, :], cost[..., :-1, :]),

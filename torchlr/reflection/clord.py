@@ -1,32 +1,49 @@
 """CLORD by default: both layers at once, coarse to fine."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from torchlr.core.limits import require_memory
 from torchlr.core.loop import Iterative, Layer
-from torchlr.ops.flow import Size, size_of
-from torchlr.ops.warp import FlowWarp, Warp
+from torchlr.ops.flow import size_of
+from torchlr.ops.warp import Warp
 from torchlr.reflection import alm
 from torchlr.reflection.detail import Source, add_detail, final_layers
-from torchlr.reflection.filters import resize, squared_length
+from torchlr.reflection.filters import resize
 from torchlr.reflection.inputs import check_views
 from torchlr.reflection.level import Level, build_level
-from torchlr.reflection.motion import Motion, ParallaxMotion
-from torchlr.reflection.photometry import Tone, estimate_bend, match_exposure
+from torchlr.reflection.motion import ParallaxMotion
+from torchlr.reflection.photometry import Tone, estimate_bend, match_exposure, without_veil
+from torchlr.reflection.pyramid import (
+    COARSEST_PIXELS,
+    area,
+    build_pyramid,
+    from_first_view,
+    given_motion,
+)
 from torchlr.reflection.refinement import refine_warps
 from torchlr.reflection.result import Separation
-from torchlr.reflection.sampling import gather, to_grid
 
-COARSEST_PIXELS = 5_000
-WHOLE_PIXELS = 200_000  # larger views are solved at half size or less
-FINEST_PIXELS = 1_000_000
 PHOTOMETRY_PIXELS = 80_000  # tone and exposure are settled on levels up to this area
 REFINING_PIXELS = 20_000  # coarser levels have nothing to add to the motion estimate
 DECAY = 0.75  # a level with four times the pixels takes a third of the iterations
+
+
+class _Solution(NamedTuple):
+    """The finest level's result; `history` holds the layers after each step, on request."""
+
+    layers: Tensor
+    warps: list[Warp]
+    tone: Tone
+    gain: Tensor
+    offset: Tensor
+    history: list[Tensor]
 
 
 class CLORD(Iterative):
@@ -39,6 +56,10 @@ class CLORD(Iterative):
 
     Args:
         motion: A module that maps `(views, reference)` to a `Motion`; see `ParallaxMotion`.
+        edge_weights: Learned factors on the edge weights; see `ConvEdgeWeights`.
+        prior: A learned prior on the layers' gradients; see `ConvPrior`.
+        passes: How often each of the five levels runs its iterations, coarsest first. The learned
+            parts are evaluated before each pass.
         outlier: The difference between a view and the model from which it is a sparse error.
         smoothness: The cost of a gradient in either layer.
         intensity: The weight of pixel values in the data term, beside 1 for gradients.
@@ -57,6 +78,9 @@ class CLORD(Iterative):
     stages = 5
 
     motion: nn.Module = dataclasses.field(default_factory=ParallaxMotion)
+    edge_weights: nn.Module | None = None
+    prior: nn.Module | None = None
+    passes: tuple[int, ...] = (1,) * stages
     outlier: float = 0.01
     smoothness: float = 0.007
     intensity: float = 0.3
@@ -68,6 +92,8 @@ class CLORD(Iterative):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive(*self.learnable)
+        if len(self.passes) != self.stages or min(self.passes) < 1:
+            raise ValueError(f"passes must be {self.stages} positive counts, not {self.passes}")
 
     @staticmethod
     def paper(**options: Any) -> nn.Module:
@@ -76,11 +102,11 @@ class CLORD(Iterative):
 
         return PaperCLORD(**options)
 
-    def step(self, problem: Level, state: alm.State, layer: Layer) -> alm.State:
+    def step(self, problem: alm.Problem, state: alm.State, layer: Layer) -> alm.State:
         settings = (getattr(self, name) * layer.gain(name) for name in self.learnable)
-        return alm.advance(problem, state, alm.edge_costs(state.layers), alm.Settings(*settings))
+        return alm.advance(problem, state, alm.Settings(*settings))
 
-    def residual(self, problem: Level, before: alm.State, after: alm.State) -> Tensor:
+    def residual(self, problem: alm.Problem, before: alm.State, after: alm.State) -> Tensor:
         change = after.layers[..., ::4, ::4] - before.layers[..., ::4, ::4]
         return change.abs().mean((1, 2, 3, 4))
 
@@ -103,37 +129,53 @@ class CLORD(Iterative):
             progress: Show a progress bar.
         """
         views, reference, warps, batched = check_views(views, reference, warps)
-        sizes = _pyramid_sizes(size_of(views), self.stages)
-        with (
-            torch.autocast(views.device.type, enabled=False),
-            tqdm(total=len(sizes) + 2, desc="CLORD", leave=False, disable=not progress) as bar,
-        ):
-            given = warps is not None
-            motion = _given_motion(warps, sizes[0]) if warps else self.motion(views, reference)
-            bar.update()
-            out = self._separate(views, reference, motion, sizes, not given, keep_iterates, bar)
+        count = views.shape[1]
+        working_bytes = views[:, 0].numel() * views.element_size() * (count + 16)
+        require_memory(working_bytes, "pass fewer or smaller views", views.device)
+        order = [(reference + i) % count for i in range(count)]  # the reference first
+        with torch.autocast(views.device.type, enabled=False), ExitStack() as stack:
+            pyramid = build_pyramid(views, order, self.stages)
+            size = size_of(pyramid[-1])
+            tick: Callable[[], Any] | None = None
+            if progress:
+                tick = stack.enter_context(
+                    tqdm(total=len(pyramid), desc="CLORD", leave=False)
+                ).update
+            motion = self.motion(views, reference) if warps is None else given_motion(warps, size)
+            aligned = motion.aligned[:, order]
+            start = [from_first_view(warp[:, order], size) for warp in motion[:2]]
+            found = self._solve(pyramid, start, aligned, warps is None, keep_iterates, tick)
+            source = Source(views, order, found.tone, found.gain, found.offset, aligned)
+            reflection = add_detail(source, without_veil(found.layers), found.warps).clamp_min(0)
+            steps = [resize(without_veil(x), size_of(views)) for x in found.history[:-1]]
+            pairs = [(found.tone.to_values(source.reference() - x), x) for x in steps]
+            pairs.append(final_layers(source, reflection, found.warps))
+
+        back = [(i - reference) % count for i in range(count)]
+        t_b, t_r = (warp[:, back] for warp in found.warps)
+        separated, gains = motion.separated.view(-1, 1, 1, 1), 1 / found.gain[:, back]
+        results = [
+            Separation(
+                torch.where(separated, background, views[:, reference]),
+                reflection * separated,
+                *(t_b, t_r, motion.separated, motion.aligned, views, gains),
+            )
+            for background, reflection in pairs
+        ]
+        out = dataclasses.replace(results[-1], iterates=tuple(results) if keep_iterates else ())
         return out if batched else out[0]
 
-    def _separate(
+    def _solve(
         self,
-        views: Tensor,
-        reference: int,
-        motion: Motion,
-        sizes: list[Size],
+        pyramid: list[Tensor],
+        warps: list[Warp],
+        aligned: Tensor,
         refine: bool,
         keep_iterates: bool,
-        bar: tqdm,
-    ) -> Separation:
-        count = views.shape[1]
-        order = [(reference + i) % count for i in range(count)]  # the reference first
-        warps = [_from_first_view(warp[:, order], sizes[0]) for warp in motion[:2]]
-        aligned = motion.aligned[:, order]
-        pyramid = [resize(views, sizes[0])[:, order]]
-        for size in sizes[1:]:
-            pyramid.insert(0, resize(pyramid[0], size))
-        small = [pyramid[0], *(x for x in pyramid[1:] if _area(x) <= PHOTOMETRY_PIXELS)]
-        tone = Tone.bent(estimate_bend(small[-1], *warps), small[0])
-
+        tick: Callable[[], Any] | None,
+    ) -> _Solution:
+        small = [pyramid[0], *(x for x in pyramid[1:] if area(x) <= PHOTOMETRY_PIXELS)]
+        tone = Tone.bent(estimate_bend(small[-1], warps[0], warps[1], aligned), small[0][:, :1])
         reflection = torch.zeros_like(pyramid[0][:, 0])
         history: list[Tensor] = []
         for stage, images in enumerate(pyramid):
@@ -142,94 +184,25 @@ class CLORD(Iterative):
             if stage < len(small):
                 gain, offset = match_exposure(level, reflection)
             level = level._replace(views=offset.addcmul(level.views, gain))
-            layers = torch.stack([level.agreed_background(reflection), reflection], 1)
-            share = min(1, COARSEST_PIXELS / _area(images)) ** DECAY
-            run = self.run(
-                level,
-                alm.start(level, layers),
-                stage=stage,
-                limit=max(1, round(self.max_iterations * share)),
-                keep_iterates=keep_iterates,
-            )
-            history += [past.state.layers for past in run.history]
-            reflection = run.state.layers[:, 1]
-            if refine and _area(images) > REFINING_PIXELS:
-                warps = refine_warps(level, run.state.layers, *warps)
-            bar.update()
+            state = alm.start(level, reflection)
+            limit = self.max_iterations * min(1, COARSEST_PIXELS / area(images)) ** DECAY
+            for _ in range(self.passes[stage]):
+                run = self.run(
+                    self._pose(level, state.layers),
+                    state,
+                    stage=stage,
+                    limit=max(1, round(limit)),
+                    keep_iterates=keep_iterates,
+                )
+                state = run.state
+                history += [past.state.layers for past in run.history]
+            reflection = state.layers[:, 1]
+            if refine and area(images) > REFINING_PIXELS:
+                warps = refine_warps(level, state.layers, *warps)
+            if tick is not None:
+                tick()
+        return _Solution(state.layers, warps, tone, gain, offset, history)
 
-        source = Source(views, order, tone, gain, offset, aligned)
-        reflection = add_detail(source, _without_veil(run.state.layers), warps).clamp_min(0)
-        background, reflection = final_layers(source, reflection, warps)
-        back = [(i - reference) % count for i in range(count)]
-        found = motion.separated.view(-1, 1, 1, 1)
-
-        def result(background: Tensor, reflection: Tensor) -> Separation:
-            return Separation(
-                torch.where(found, background, views[:, reference]),
-                reflection * found,
-                warps[0][:, back],
-                warps[1][:, back],
-                motion.separated,
-                motion.aligned,
-                views,
-                gains=1 / gain[:, back],
-            )
-
-        out = result(background, reflection)
-        if not keep_iterates:
-            return out
-        steps = (resize(_without_veil(layers), size_of(views)) for layers in history[:-1])
-        iterates = [result(tone.to_values(source.reference() - x), x) for x in steps]
-        return dataclasses.replace(out, iterates=(*iterates, out))
-
-
-def _area(images: Tensor) -> int:
-    return images.shape[-2] * images.shape[-1]
-
-
-def _pyramid_sizes(size: Size, most: int) -> list[Size]:
-    """The sizes at which the layers are solved, finest first."""
-
-    def halved(size: Size) -> Size:
-        return max(4, (size[0] + 1) // 2), max(4, (size[1] + 1) // 2)
-
-    if size[0] * size[1] > WHOLE_PIXELS:
-        size = halved(size)
-    while size[0] * size[1] > FINEST_PIXELS:
-        size = halved(size)
-    sizes = [size]
-    while sizes[-1][0] * sizes[-1][1] > COARSEST_PIXELS and len(sizes) < most:
-        sizes.append(halved(sizes[-1]))
-    return sizes
-
-
-def _given_motion(warps: tuple[Warp, Warp], size: Size) -> Motion:
-    """The caller's warps. They align every view, and separate if they differ by a pixel."""
-    background, reflection = (warp.dense(size) for warp in warps)
-    between = (background.flow() - reflection.flow()).detach()
-    separated = squared_length(between - between[:, :1]).amax((1, 2, 3, 4)) > 0.25
-    return Motion(background, reflection, separated, separated.new_ones(background.shape))
-
-
-def _from_first_view(warp: Warp, size: Size) -> Warp:
-    """The same motion, for the layer as view 0 sees it, so that view 0 stands still."""
-    there, back = warp.flow(size), warp.inverse().flow(size)
-    start = back[:, :1].expand_as(back)
-    return FlowWarp(
-        start + gather(there, to_grid(start)), back + gather(there[:, :1], to_grid(back))
-    )
-
-
-def _without_veil(layers: Tensor) -> Tensor:
-    """The reflection, less a constant: no motion tells which layer that belongs to.
-
-    Its darkest parts become black, or as far as the background allows, its dark parts grey.
-    """
-    values = layers[..., ::2, ::2].flatten(3)
-    lowest = values.topk(values.shape[3] // 5 + 1, largest=False).values
-    background_floor, floor = lowest[..., : values.shape[3] // 100 + 1].mean(3).unbind(1)
-    tint = lowest[:, 1, :, -1] - floor
-    room = (background_floor + floor).clamp_min(0)
-    return (
-        layers[:, 1] + ((tint.amax(1, keepdim=True) - tint).minimum(room) - floor)[..., None, None]
-    )
+    def _pose(self, level: Level, layers: Tensor) -> alm.Problem:
+        factors = None if self.edge_weights is None else self.edge_weights(level, layers)
+        return alm.Problem(level, factors, None if self.prior is None else self.prior(layers))

@@ -31,6 +31,10 @@ class Level(NamedTuple):
         """R, `(batch, c, h, w)`, as it lies over each view."""
         return torch.cat([reflection[:, None], gather(reflection[:, None], self.grid, mode)], 1)
 
+    def residual(self, layers: Tensor, mode: str = "bilinear") -> Tensor:
+        """The sum of the layers `(batch, 2, c, h, w)` in each view, less the view."""
+        return self.reflected(layers[:, 1], mode).sub_(self.views).add_(layers[:, :1])
+
     def agreed_background(self, reflection: Tensor) -> Tensor:
         """The median of the views less `reflection`; the reference stands in for hidden parts."""
         cleaned = self.views - self.reflected(reflection)

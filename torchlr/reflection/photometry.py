@@ -48,10 +48,10 @@ class Tone(NamedTuple):
 
 
 @torch.no_grad()
-def estimate_bend(views: Tensor, background: Warp, reflection: Warp) -> Tensor:
+def estimate_bend(views: Tensor, background: Warp, reflection: Warp, aligned: Tensor) -> Tensor:
     """The bend of `Tone`, `(batch,)`, under which two layers explain the views' edges best."""
     peelers = [Peeler(warp.dense(size_of(views))) for warp in (background, reflection)]
-    weight = peelers[0].covered * peelers[1].covered
+    weight = peelers[0].covered * peelers[1].covered * aligned[..., None, None, None]
     bends, brightness = views.new_tensor(BENDS), blur(views, 1.0)
     costs = []
     for bend in bends:
@@ -82,3 +82,18 @@ def match_exposure(level: Level, reflection: Tensor) -> tuple[Tensor, Tensor]:
         error = (views * gain + offset - model).square().mean(2, keepdim=True)
         weight = shown / (1 + error / 0.02**2)
     return gain / gain[:, :1], (offset - offset[:, :1]) / gain[:, :1]
+
+
+def without_veil(layers: Tensor) -> Tensor:
+    """The reflection, less a constant: no motion tells which layer that belongs to.
+
+    Its darkest parts become black, or as far as the background allows, its dark parts grey.
+    """
+    values = layers[..., ::2, ::2].flatten(3)
+    lowest = values.topk(values.shape[3] // 5 + 1, largest=False).values
+    background_floor, floor = lowest[..., : values.shape[3] // 100 + 1].mean(3).unbind(1)
+    tint = lowest[:, 1, :, -1] - floor
+    room = (background_floor + floor).clamp_min(0)
+    return (
+        layers[:, 1] + ((tint.amax(1, keepdim=True) - tint).minimum(room) - floor)[..., None, None]
+    )

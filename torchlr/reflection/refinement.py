@@ -19,8 +19,8 @@ def refine_warps(level: Level, layers: Tensor, background: Warp, reflection: War
     warps = background.dense(size), reflection.dense(size)
     with torch.no_grad():
         parallax = smooth_parallax(*warps)
-        residual = level.views - layers[:, :1] - level.reflected(layers[:, 1], "bicubic")
-        residual = residual - blur(residual, 2.0)
+        residual = level.residual(layers, "bicubic")
+        residual = blur(residual, 2.0) - residual
         noise = energy(residual, 1.0)
         weight = level.weight / (noise + noise.flatten(1).mean(1).view(-1, 1, 1, 1, 1) / 3 + 1e-6)
         there = warps[1].flow()

@@ -69,6 +69,14 @@ class ParallaxMotion(Component):
         return Motion(background, reflection, separated, aligned.roll(reference, 1))
 
 
+class _Trial(NamedTuple):
+    cost: float
+    first: Surface
+    second: Surface
+    barred: Tensor  # the penalty on each of the first layer's labels
+    other: Tensor  # the second layer's edges in each view
+
+
 def _estimate(views: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Both flows from view 0, whether they differ, and which views they cover."""
     band = band_pass(views)
@@ -115,25 +123,26 @@ def _find_layers(
     scores = plane.sweep(features)
     strongest = _settle_first(plane, scores, guide)
 
-    def explain(second: Surface, barred: Tensor) -> tuple[float, Surface, Surface, Tensor, Tensor]:
-        first = _settle_first(strongest, scores - barred[:, None, None], guide)
+    def explain(second: Surface, barred: Tensor) -> _Trial:
+        first = _settle_first(strongest, scores - barred, guide)
         one, other = peel_both(band, first.peeler(), second.peeler())
-        return float(log_level(band - one - other).mean()), first, second, barred, other
+        cost = log_level(band - one - other).mean() - 0.3 * second.confidence.quantile(0.98)
+        # Views that keep their places can fit the traces of the first layer, and prove nothing.
+        shifts = (second.base - first.base).mean((2, 3))
+        cost -= 0.15 * (torch.pdist(shifts) > 2.5).float().mean()
+        return _Trial(float(cost), first, second, barred, other)
 
-    trials = [
-        explain(second, strongest.outwards(strongest.claimed_by(second)))
-        for second in _guess_second(band, strongest)
-    ]
-    cost, first, second, barred, other = min(trials, key=lambda trial: trial[0])
-    claimed = strongest.claimed_by(second)
-    if (barred - claimed).max() > 0.5:  # the second layer may lie between two parts of the first
-        between = explain(second, claimed)
-        if between[0] < cost - 0.15:
-            _, first, second, barred, other = between
+    trials = [explain(guess, strongest.beyond(guess)) for guess in _guess_second(band, strongest)]
+    best = min(trials, key=lambda trial: trial.cost)
+    if ((best.first.disparity - strongest.disparity).abs() > 3).float().mean() > 0.02:
+        # The second layer may lie close to the first, or between its parts, if that explains more.
+        between = explain(best.second, strongest.claimed_by(best.second)[:, None, None])
+        best = between if between.cost < best.cost - 0.02 else best
+    _, first, second, barred, other = best
 
     features = equalize(band - other, 0.05 * energy(other))
     first = first.refit(features, 16)
-    first = _settle_first(first, first.sweep(features) - barred[:, None, None], guide)
+    first = _settle_first(first, first.sweep(features) - barred, guide)
     features = _faint_features(band, first.peeler(), other)
     return first, _settle_second(second.refit(features, 24), features, first)
 

@@ -69,7 +69,7 @@ def track(features: Tensor, flow: Tensor, window: int, radius: int, pooled: bool
     """
     aligned = align(features, flow)
     template = (aligned.sum(0) + aligned[0] - aligned) / len(flow) if pooled else aligned[:1]
-    stride, span = window if radius > window else window * 2 // 3, window + 2 * radius
+    stride, span = window * 2 // 3, window + 2 * radius
     top, left = ((side - window) % stride // 2 for side in size_of(flow))
 
     def patches(images: Tensor, side: int) -> Tensor:
@@ -97,9 +97,11 @@ def search_shifts(features: Tensor, line: Tensor) -> list[Tensor]:
     spectra = rfft2(features, padded)
     pairs = torch.stack([irfft2((own.conj() * spectra).sum(1), padded) for own in spectra])
     views = torch.arange(count, device=features.device)
+    if count > 2:  # what moves with the first layer adds a copy of the autocorrelation to each pair
+        own = pairs[views, views].mean(0)
+        pairs -= pairs[..., :1, :1] / own[0, 0].clamp_min(1e-9) * own
     pairs[views, views] = 0
-    # What is left of the first layer must not attract the second. Two views leave opposite
-    # remainders, whose ripples correlate a few pixels away, and hide the sign of the shift.
+    # Two views leave opposite remainders, which hide small shifts and the sign of any shift.
     radius = 4 if count == 2 else 1
     for y in range(-radius, radius + 1):
         for x in range(-radius, radius + 1):

@@ -92,28 +92,34 @@ class Surface(NamedTuple):
 
     def claimed_by(self, other: Self) -> Tensor:
         """For each label, from 0 to 1, how much more `other` uses that motion than this layer."""
-        gap, step, own, own_trust, trust = (
-            x[..., 2::4, 2::4]
-            for x in (
-                other.flow() - self.base,
-                self.direction,
-                self.disparity,
-                self.confidence,
-                other.confidence,
-            )
-        )
-        label = (gap * step).sum((0, 1)) / step.square().sum((0, 1)).clamp_min(1e-6)
-        on_axis = 1 / (1 + squared_length(gap - label * step).mean(0) / 8)
-        theirs, ours = self._usage(label, trust, on_axis), self._usage(own, own_trust, 1.0)
+        label, on_axis = (x[..., ::2, ::2] for x in self._locate(other))
+        theirs = self._usage(label, other.confidence[..., ::4, ::4], on_axis)
+        ours = self._own_usage()
         return (2.5 * theirs / (theirs + ours + 0.003) - 0.5).clamp(0, 1) * (self.labels.abs() > 1)
+
+    def beyond(self, other: Self) -> Tensor:
+        """For each label and pixel, a penalty for moving more like `other` than like the base."""
+        label, _ = self._locate(other)
+        reached = (self.labels[:, None, None] - label / 2) * label.sign() > 0
+        local = reached * (label.abs() > 5)
+        return self._outwards(self.claimed_by(other))[:, None, None].maximum(2 * local)
+
+    def _locate(self, other: Self) -> tuple[Tensor, Tensor]:
+        """At half size, the label nearest to the motion of `other`, and from 0 to 1 how near."""
+        gap, step = _halve(other.flow() - self.base), _halve(self.direction)
+        label = (gap * step).sum((0, 1)) / step.square().sum((0, 1)).clamp_min(1e-6)
+        return label, 1 / (1 + squared_length(gap - label * step).mean(0) / (8 + 0.02 * label**2))
+
+    def _own_usage(self) -> Tensor:
+        return self._usage(self.disparity[..., ::4, ::4], self.confidence[..., ::4, ::4], 1.0)
 
     def far_mode(self) -> float | None:
         """The most used label that a valley separates from the base, if it covers much."""
-        usage = self._usage(self.disparity[..., ::4, ::4], self.confidence[..., ::4, ::4], 1.0)
-        height, index = (usage + 2 * self.outwards(-usage)).max(0)
+        usage = self._own_usage()
+        height, index = (usage + 2 * self._outwards(-usage)).max(0)
         return float(self.labels[index]) if height > 0.03 else None
 
-    def outwards(self, values: Tensor) -> Tensor:
+    def _outwards(self, values: Tensor) -> Tensor:
         """The running maximum of one value per label, from the base towards either end."""
         start = int(self.labels.abs().argmin())
         below = values[: start + 1].flip(0).cummax(0).values.flip(0)
