@@ -168,3 +168,25 @@ def test_mistakes_get_one_line(tmp_path, command, words):
     with pytest.raises(SystemExit, match=words):
         main([*command.split(), "-o", str(tmp_path)])
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "loss"),
+    [("separator", "all"), ("separator", "self"), ("detector", "last"), ("detector", "self")],
+)
+def test_clord_and_the_detector_train_on_a_folder(tmp_path, name, loss):
+    if name == "separator":
+        scene = torchlr.data.reflection_scene(size=(48, 64), views=3)
+        pictures = {"background": scene.background, "reflection": scene.reflection}
+        pictures |= {f"views/{i}": view for i, view in enumerate(scene.views)}
+    else:
+        clip = torchlr.data.synthetic_clip("gain", length=12, size=(32, 40))
+        pictures = {f"input/in{i}": frame for i, frame in enumerate(clip.frames)}
+        pictures |= {f"groundtruth/gt{i}": mask for i, mask in enumerate(clip.mask)}
+    for place, picture in pictures.items():
+        (tmp_path / "data" / place).parent.mkdir(parents=True, exist_ok=True)
+        torchlr.io.write_image(tmp_path / "data" / f"{place}.png", picture)
+    command = f"{name} --loss {loss} --layers 2 --steps 3 --warm-up 2 --data".split()
+    main([*command, str(tmp_path / "data"), "-o", str(tmp_path)])
+    assert all(0 < row["gradient"] < math.inf for row in read_curves(tmp_path)[1:])
+    assert any(weight.any() for key, weight in weights(tmp_path).items() if "log_gains" in key)
