@@ -130,7 +130,7 @@ class CLORD(Iterative):
         """
         views, reference, warps, batched = check_views(views, reference, warps)
         count = views.shape[1]
-        working_bytes = views[:, 0].numel() * views.element_size() * (count + 16)
+        working_bytes = views[:, 0].numel() * views.element_size() * (count + 10)
         require_memory(working_bytes, "pass fewer or smaller views", views.device)
         order = [(reference + i) % count for i in range(count)]  # the reference first
         with torch.autocast(views.device.type, enabled=False), ExitStack() as stack:
@@ -145,10 +145,10 @@ class CLORD(Iterative):
             aligned = motion.aligned[:, order]
             start = [from_first_view(warp[:, order], size) for warp in motion[:2]]
             found = self._solve(pyramid, start, aligned, warps is None, keep_iterates, tick)
-            source = Source(views, order, found.tone, found.gain, found.offset, aligned)
-            reflection = add_detail(source, without_veil(found.layers), found.warps).clamp_min(0)
+            source = Source(views, reference, found.tone, found.gain, found.offset, aligned)
+            reflection = add_detail(source, without_veil(found.layers), found.warps)
             steps = [resize(without_veil(x), size_of(views)) for x in found.history[:-1]]
-            pairs = [(found.tone.to_values(source.reference() - x), x) for x in steps]
+            pairs = [[found.tone.to_values(source.reference() - x), x] for x in steps]
             pairs.append(final_layers(source, reflection, found.warps))
 
         back = [(i - reference) % count for i in range(count)]

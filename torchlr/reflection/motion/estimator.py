@@ -19,7 +19,7 @@ from torchlr.reflection.motion.matching import (
 )
 from torchlr.reflection.motion.peeling import Peeler, log_level, peel_both, remainder
 from torchlr.reflection.motion.sweep import Surface
-from torchlr.reflection.motion.verdict import judge
+from torchlr.reflection.motion.verdict import Verdict, judge
 from torchlr.reflection.sampling import gather, to_grid, two_way
 
 MIN_SIDE = 96
@@ -79,18 +79,27 @@ class _Trial(NamedTuple):
 
 def _estimate(views: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Both flows from view 0, whether they differ, and which views they cover."""
-    band = band_pass(views)
-    features = equalize(band)
     rough, aligned = _align_roughly(views)
     flows = torch.zeros_like(rough).repeat(2, 1, 1, 1, 1)
     separated = aligned.new_zeros(())
     if aligned.sum() > 1:
-        band, features = band[aligned], features[aligned]
-        plane = _first_layer(features, rough[aligned])
-        first, second = _find_layers(band, features, plane, views[0])
-        flows[:, aligned], separated = judge(views[aligned], band, first, second)
+        views, size = views[aligned], size_of(views)
+        verdict = _two_layers(views, rough[aligned])
+        if not verdict.separated:  # a blurred reflection has edges only at a coarser scale
+            half = size[0] // 2, size[1] // 2
+            verdict = _two_layers(resize(views, half), resize_flow(rough[aligned], half))
+        flows[:, aligned], separated = resize_flow(verdict.flows, size), verdict.separated
     flows[:, 0] = 0
     return flows[0], flows[1], separated, aligned
+
+
+def _two_layers(views: Tensor, rough: Tensor) -> Verdict:
+    band = band_pass(views)
+    features = equalize(band)
+    plane = _first_layer(features, rough)
+    scores = plane.sweep(features)
+    strongest = _settle_first(plane, scores, views[0])  # it may stray onto the second layer
+    return judge(views, band, strongest, *_find_layers(band, strongest, scores, views[0]))
 
 
 def _align_roughly(views: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,11 +126,9 @@ def _first_layer(features: Tensor, rough: Tensor) -> Surface:
 
 
 def _find_layers(
-    band: Tensor, features: Tensor, plane: Surface, guide: Tensor
+    band: Tensor, strongest: Surface, scores: Tensor, guide: Tensor
 ) -> tuple[Surface, Surface]:
     """Try each guess of the second layer, keep the pair that explains most, and polish it."""
-    scores = plane.sweep(features)
-    strongest = _settle_first(plane, scores, guide)
 
     def explain(second: Surface, barred: Tensor) -> _Trial:
         first = _settle_first(strongest, scores - barred, guide)
@@ -132,13 +139,16 @@ def _find_layers(
         cost -= 0.15 * (torch.pdist(shifts) > 2.5).float().mean()
         return _Trial(float(cost), first, second, barred, other)
 
-    trials = [explain(guess, strongest.beyond(guess)) for guess in _guess_second(band, strongest)]
-    best = min(trials, key=lambda trial: trial.cost)
-    if ((best.first.disparity - strongest.disparity).abs() > 3).float().mean() > 0.02:
+    def attempt(guess: Surface) -> _Trial:
+        apart = explain(guess, strongest.beyond(guess))
+        if ((apart.first.disparity - strongest.disparity).abs() > 3).float().mean() < 0.02:
+            return apart
         # The second layer may lie close to the first, or between its parts, if that explains more.
-        between = explain(best.second, strongest.claimed_by(best.second)[:, None, None])
-        best = between if between.cost < best.cost - 0.02 else best
-    _, first, second, barred, other = best
+        between = explain(guess, strongest.claimed_by(guess)[:, None, None])
+        return between if between.cost < apart.cost - 0.02 else apart
+
+    trials = [attempt(guess) for guess in _guess_second(band, strongest)]
+    _, first, second, barred, other = min(trials, key=lambda trial: trial.cost)
 
     features = equalize(band - other, 0.05 * energy(other))
     first = first.refit(features, 16)
