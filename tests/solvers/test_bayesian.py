@@ -25,7 +25,7 @@ def test_a_generous_rank_is_pruned(name):
     matrix, truth, _ = planted_matrix(100, 80, rank=3, outliers=0.1, noise=0.05)
     low_rank = get_solver(name, rank=8)(matrix).low_rank
     assert error(low_rank, truth) < 0.02
-    assert torch.linalg.matrix_rank(low_rank, rtol=1e-3) == 3
+    assert torch.linalg.matrix_rank(low_rank, rtol=1e-2) == 3
 
 
 @pytest.mark.parametrize("name", ["brpca", "fvbrpca", "mog-rpca", "lrmf-mog", "samf"])

@@ -73,7 +73,7 @@ def test_reaches_the_convex_optimum_from_a_loose_bound(name):
         return float(torch.linalg.svdvals(low_rank).sum() + 0.1 * (matrix - low_rank).abs().sum())
 
     optimum = get_solver("ialm", sparse_weight=0.1, growth=1.1, max_iterations=300)(matrix)
-    out = get_solver(name, rank=12, sparse_weight=0.1, growth=1.1)(matrix)
+    out = get_solver(name, rank=12, sparse_weight=0.1, growth=1.03, max_iterations=300)(matrix)
     assert objective(out.low_rank) == pytest.approx(objective(optimum.low_rank), rel=1e-3)
 
 

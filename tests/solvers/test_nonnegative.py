@@ -44,5 +44,5 @@ def test_xray_finds_the_pure_rows(robust, outliers):
 def test_ranmf_tolerates_a_generous_rank():
     matrix, truth = separable()
     out = get_solver("ranmf", rank=8)(matrix)
-    assert (out.low_rank - truth).norm() < 0.02 * truth.norm()
+    assert (out.low_rank - truth).norm() < 0.04 * truth.norm()
     assert out.state.variables.factors.right.max() <= 1

@@ -79,7 +79,7 @@ def test_spacorr_keeps_clean_entries_within_the_bound():
     ("name", "options"), [("prmf", {"rank": 2}), ("irls", {"rank": 2}), ("spacorr", {})]
 )
 def test_the_implicit_gradient_matches_the_unrolled_one(name, options):
-    matrix = planted_matrix(16, 12, noise=0.1, dtype=torch.float64).matrix.requires_grad_()
+    matrix = planted_matrix(16, 12, noise=0.1, seed=1, dtype=torch.float64).matrix.requires_grad_()
     probe = random(torch.randn, 16, 12).double()
     solver = get_solver(name, tolerance=1e-7, **options)
     unrolled, implicit = (

@@ -4,6 +4,7 @@ import math
 import os
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -15,9 +16,11 @@ from torchlr.core.memory import Memory
 from torchlr.core.problem import Problem, as_tensor, checked_mask
 from torchlr.core.scan import as_frames, joined
 from torchlr.core.solver import Decomposition, Solver, WarmStart
-from torchlr.core.warmup import any_set, as_problem, chosen, with_holes
+from torchlr.core.warmup import any_set, as_problem, chosen, is_blank, with_holes
 
 _EARLY_TRAINING = (4, 12)  # frame counts at which a model is needed before the window is full
+FRAMES_PER_DIMENSION = 5  # with fewer, a model fits outliers or misses directions
+_LONGEST = 4  # the window, in multiples of `warmup`
 
 
 class Tracker(Solver):
@@ -33,7 +36,8 @@ class Tracker(Solver):
 
     Args:
         warmup: The first model is fitted to this many frames, and at least three per rank. Until
-            they have arrived, it rests on those seen so far.
+            they have arrived, it rests on those seen so far. While that makes under five frames
+            per dimension of the model, as many again are added, up to three times.
     """
 
     Model: ClassVar[Any]
@@ -177,11 +181,13 @@ class Tracker(Solver):
 
         if learning:
             window = (*window, self.example(frame, state))
-            full = len(window) >= max(self.warmup, 3 * (getattr(self, "rank", None) or 0))
-            if full or count == len(window) in _EARLY_TRAINING:
+            size = max(self.warmup, 3 * (getattr(self, "rank", None) or 0))
+            if len(window) % size == 0:
+                model, untrained = self._train(frame, model, window, untrained, size)
+                if len(window) == _LONGEST * size or not any_set(untrained):
+                    window = ()
+            elif count == len(window) in _EARLY_TRAINING and count < size:
                 model = chosen(untrained > 0, self._fitted(frame, window), model)
-            if full:  # after a blank lead-in, the next window is tried too
-                untrained, window = untrained * (ops.norm(window[0].nan_to_num()) == 0), ()
 
         history = tuple(
             past._replace(state=self.split(frame, self.finish(frame, past.state)))
@@ -189,6 +195,19 @@ class Tracker(Solver):
         )
         run = run._replace(state=self.split(frame, state), history=history)
         return run, Memory(model, count, window, untrained)
+
+    def _train(
+        self, frame: Problem, model: Any, window: tuple[Tensor, ...], untrained: Tensor, size: int
+    ) -> tuple[Any, Tensor]:
+        """The model after another `size` frames of warm-up, and the streams that need more."""
+        late = is_blank(window[0])  # after a blank lead-in, only the latest frames count
+        for flags, frames in ((~late, window), (late, window[-size:])):
+            if any_set(flags := flags & (untrained > 0)):
+                model = chosen(flags, self._fitted(frame, frames), model)
+        dimension = (ops.norm(model[0], -1) > 0).sum(1, keepdim=True)
+        crowded = dimension > max(len(window) // FRAMES_PER_DIMENSION, 1)
+        extended = crowded & (len(window) < _LONGEST * size)
+        return model, untrained * torch.where(late, is_blank(window[-size]), extended)
 
     def _fitted(self, frame: Problem, window: tuple[Tensor, ...]) -> Any:
         return self.first_model(as_problem(frame, window))

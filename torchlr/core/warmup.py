@@ -26,6 +26,11 @@ def as_problem(frame: Problem, window: tuple[Tensor, ...]) -> Problem:
     return frame._replace(matrix=matrix.nan_to_num(), mask=mask, setup=None)
 
 
+def is_blank(frame: Tensor) -> Tensor:
+    """Whether a window's frame is black or missing throughout, as (batch, 1, 1)."""
+    return ops.norm(frame.nan_to_num()) == 0
+
+
 def any_set(flags: Tensor) -> bool:
     """Whether any flag may be set."""
     return not ops.eager() or bool(flags.any())

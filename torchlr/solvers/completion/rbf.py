@@ -26,9 +26,10 @@ class RBF(FactoredPursuit):
 
     Choose it: for missing entries and outliers, when only a loose bound on the rank is known.
 
-    Departures: it starts from the SVD of the winsorized matrix. The test for a jump in the spectrum
-    runs at every iteration, cuts only values below a thousandth of the largest, and can be undone
-    by a later one.
+    Departures: it starts from a robust fit. The test for a jump in the spectrum runs at every
+    iteration, cuts only values below a thousandth of the largest, and can be undone by a later one.
+    QR spans the same space as the Procrustes step of `rmc-mf`, so the two publications' iterates
+    agree until the rank is cut.
 
     Args:
         rank: A bound on the rank of L; by default a quarter above an estimate.

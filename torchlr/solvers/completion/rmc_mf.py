@@ -8,7 +8,7 @@ from torchlr.solvers.steps.refits import procrustes_sweep
 
 @register("rmc-mf", family="Completion")
 class RMCMF(FactoredPursuit):
-    """Convex robust completion, solved on an orthonormal factor and a small one.
+    """Convex robust completion, by a Procrustes step on one factor and a small SVT on the other.
 
     Objective: `|V|_* + lambda |A - U V^T|_1` where observed, subject to `U^T U = I`.
 
@@ -17,7 +17,7 @@ class RMCMF(FactoredPursuit):
 
     Choose it: for the optimum of `rmc` at a fraction of the cost, given a bound on the rank.
 
-    Departures: it starts from the SVD of the winsorized matrix.
+    Departures: it starts from a robust fit.
 
     Args:
         rank: A bound on the rank of L; by default a quarter above an estimate.

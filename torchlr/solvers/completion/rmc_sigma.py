@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from torchlr import ops
 from torchlr.core import Problem, register
+from torchlr.solvers.steps.clipping import welsch
 from torchlr.solvers.steps.factors import Factors, corrected
 from torchlr.solvers.steps.refits import partial_svd
 from torchlr.solvers.steps.thresholded import Thresholded
@@ -19,8 +19,8 @@ class RMCSigma(Thresholded):
 
     Choose it: for missing entries and heavy-tailed noise, with a loss that is smooth throughout.
 
-    Departures: it starts from the SVD of the winsorized matrix, and sigma falls to its final value
-    gradually. S is the part of A - L that the loss discounts.
+    Departures: it starts from a robust fit, and sigma falls to its final value gradually. S is the
+    part of A - L that the loss discounts.
 
     Args:
         rank: The rank of L; estimated by default.
@@ -40,9 +40,7 @@ class RMCSigma(Thresholded):
     decay: float = 0.6
 
     def inliers(self, misfit: Tensor, threshold: Tensor) -> Tensor:
-        # The bound keeps clear of denormal numbers, which are slow.
-        ratio = (misfit * ops.divide(1.0, threshold)).clamp(-6, 6)
-        return misfit * (-ratio * ratio).exp()
+        return welsch(misfit, threshold)
 
     def refit(self, problem: Problem, factors: Factors, correction: Tensor) -> Factors:
         return partial_svd(corrected(factors, correction), problem.setup, problem.seed, factors)

@@ -3,10 +3,12 @@
 import dataclasses
 from dataclasses import field
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from torchlr.core import register
-from torchlr.solvers.general.dlam import DLAM
+from torchlr import ops
+from torchlr.core import Problem, register
+from torchlr.solvers.general.dlam import DLAM, State
 from torchlr.solvers.general.penalties import (
     CappedL1,
     CappedNuclear,
@@ -16,6 +18,12 @@ from torchlr.solvers.general.penalties import (
     Schatten,
     TruncatedNuclear,
 )
+from torchlr.solvers.steps.deviations import LEAST_DEVIATION, winsorize, worst_deviation
+from torchlr.solvers.steps.lagrangian import pcp_weight
+from torchlr.solvers.steps.pursuit import spectral_scale
+from torchlr.solvers.steps.starts import robust_fit
+
+_SWAMPED = 1.25  # the spectral norm over that of the winsorized matrix
 
 
 @register("rmc", family="Completion")
@@ -53,6 +61,20 @@ class _KnownRank(_NonConvex):
             self.low_rank = dataclasses.replace(self.low_rank, rank=self.rank)
         super().__post_init__()
 
+    def needs_robust_start(self, problem: Problem) -> Tensor:
+        """Per matrix, whether L starts from a robust fit instead of zero."""
+        return problem.scale > 0
+
+    def start(self, problem: Problem) -> State:
+        # Nothing shrinks the leading components, so outliers that entered them would stay.
+        state, needed = super().start(problem), self.needs_robust_start(problem)
+        if ops.eager() and needed.is_cpu and not needed.any():
+            return state
+        fit = robust_fit(problem, self.rank)
+        threshold = 2 * worst_deviation(fit.misfit(problem)) + LEAST_DEVIATION
+        penalty = torch.where(needed, pcp_weight(problem) / threshold, state.penalty)
+        return state._replace(low_rank=fit.product() * needed, penalty=penalty)
+
 
 @register("fixed-rank", family="General model")
 class FixedRankPCP(_KnownRank):
@@ -66,12 +88,19 @@ class FixedRankPCP(_KnownRank):
     Choose it: when you know the rank and want exactly that, with L not shrunk.
 
     Departures: It makes one sweep per update of the multiplier, where the paper has an inner loop.
+    L starts from a robust fit if the rank is estimated, or if outliers dominate the spectral norm.
 
     Args:
         rank: By default estimated.
     """
 
     low_rank: nn.Module = field(default_factory=FixedRank)
+
+    def needs_robust_start(self, problem: Problem) -> Tensor:
+        if self.rank is None:
+            return super().needs_robust_start(problem)
+        clean = spectral_scale(winsorize(problem.matrix.detach()))
+        return problem.setup.spectral_norm > _SWAMPED * clean
 
 
 @register("partial-sum", family="General model")
@@ -81,10 +110,12 @@ class PartialSumPCP(_KnownRank):
     Objective: the sum of L's singular values after the first `rank`, plus `lambda |S|_1`, subject
     to `A = L + S` where observed.
 
-    Reference: Oh, Kim, Tai, Bazin, Kweon, "Partial sum minimization of singular values in RPCA for
-    low-level vision", 2013.
+    Reference: Oh, "A novel low-rank constraint method with the sparsity model for moving object
+    analysis", 2012.
 
     Choose it: when you know the least rank and have few columns, which the nuclear norm shrinks.
+
+    Departures: L starts from a robust fit.
 
     Args:
         rank: By default estimated.
@@ -120,8 +151,8 @@ class SchattenPCP(_NonConvex):
     Objective: `sum sigma_i(L)^p + lambda sum |S_ij|^q` subject to `A = L + S` where observed, with
     `p = q = 1/2` by default.
 
-    Reference: Wang, Wang, Hu, Yan, "Visual data denoising with a unified Schatten-p norm and lq
-    norm regularized principal component pursuit", 2015.
+    Reference: Wang, Wan, Hu, Yan, "Image denoising with a unified Schatten-p norm and lq norm
+    regularization", 2014.
 
     Choose it: when the rank or the share of outliers is too high for convex pursuit.
 

@@ -8,17 +8,22 @@ from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
 from torchlr.ops import mrf
 from torchlr.ops.linalg import MATRIX
+from torchlr.solvers.steps.clipping import discounted
+from torchlr.solvers.steps.deviations import observed_mean, robust_deviation, worst_deviation
+from torchlr.solvers.steps.factors import Factors
 from torchlr.solvers.steps.rank import active_columns, estimate_rank
 from torchlr.solvers.steps.refits import partial_svd
 from torchlr.solvers.steps.starts import background_rank, robust_fit
 from torchlr.solvers.steps.support import contiguous_support, no_flows
 
 _IMPUTATIONS = 3
+_FLOOR = 30  # in noise levels
 
 
 class Setup(NamedTuple):
     rank: Tensor | int
     least_threshold: Tensor
+    guess: Factors
 
 
 class State(NamedTuple):
@@ -43,11 +48,11 @@ class DECOLOR(Solver):
 
     Choose it: for video in which the foreground is made of solid objects; give `frame_shape`.
 
-    Departures: The graph cut is relaxed, as in `ops.mrf`, so F is continuous; the threshold's
-    gain has a straight-through gradient. Neighbours lie within one frame; without `frame_shape`
-    there are none. An iteration takes three Soft-Impute steps in a warm-started subspace and two
-    sweeps of the cut, where the paper solves both fully. The threshold stays above a fifth of the
-    matrix's standard deviation. L and F start from a robust fit.
+    Departures: The graph cut is relaxed, as in `ops.mrf`, so F is continuous; the threshold's gain
+    has a straight-through gradient. Neighbours lie within one frame; without `frame_shape` there
+    are none. An iteration takes three Soft-Impute steps in a warm-started subspace and two sweeps
+    of the cut, where the paper solves both fully. The threshold stays above a fifth of the matrix's
+    standard deviation, or 30 noise levels if that is less. L and F start from a robust fit.
 
     Args:
         rank: The most that L may have; by default the square root of the shorter side, or the
@@ -64,31 +69,31 @@ class DECOLOR(Solver):
     smoothness: float = 1.0
     deviations: float = 3.0
     max_iterations: int = 50
-    tolerance: float = 1e-3
+    tolerance: float = 5e-5
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("smoothness", "deviations")
 
     def prepare(self, problem: Problem) -> Setup:
-        mean = problem.matrix.mean(MATRIX, keepdim=True) / problem.share_observed()
-        least_threshold = (0.2 * ops.sqrt(1 - mean**2)).clamp_min(1e-3)
-        if self.rank is not None:
-            return Setup(self.rank, least_threshold)
         usual = math.isqrt(min(problem.rows, problem.columns))
-        return Setup(estimate_rank(problem).clamp_min(usual), least_threshold)
+        rank = self.rank or estimate_rank(problem).clamp_min(usual)
+        guess = robust_fit(problem, background_rank(problem).clamp_max(rank), rounds=12)
+        mean = observed_mean(problem, problem.matrix)
+        floor = _FLOOR * robust_deviation(guess.misfit(problem), problem.mask)
+        return Setup(rank, (0.2 * ops.sqrt(1 - mean**2)).minimum(floor).clamp_min(1e-4), guess)
 
     def start(self, problem: Problem) -> State:
-        first_rank = background_rank(problem).clamp_max(problem.setup.rank)
-        low_rank = robust_fit(problem, first_rank).product()
+        rank, least_threshold, guess = problem.setup
+        low_rank, misfit = guess.product(), guess.misfit(problem)
         zero = torch.zeros_like(low_rank)
         flows = no_flows(zero, problem.frame_shape)
         state = State(low_rank, zero, zero, problem.constant(0), problem.constant(0), flows)
-        # Outliers still swell the deviation, and those missed now would enter L.
-        state = self._label(problem, state, problem.observed(1 - zero), gain=0.5)
-        rest = problem.observed((1 - state.support) * (problem.matrix - low_rank))
-        spanned = active_columns(problem, problem.setup.rank + 1)
-        right = partial_svd(low_rank + rest, spanned, problem.seed).right
+        # Outliers swell the deviation, and those missed now would enter L.
+        plausible = misfit.abs() < 10 * least_threshold.maximum(worst_deviation(misfit))
+        state = self._label(problem, state, problem.observed(plausible.to(zero)), gain=0.5)
+        rest = (1 - state.support) * misfit
+        right = partial_svd(low_rank + rest, active_columns(problem, rank + 1), problem.seed).right
         return state._replace(right=right, shrinkage=2 * ops.spectral_norm(rest, steps=3))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
@@ -134,4 +139,5 @@ class DECOLOR(Solver):
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
         moved = problem.relative(after.low_rank - before.low_rank)
-        return moved.maximum((after.threshold - before.threshold).abs())
+        moved = moved.maximum((after.threshold - before.threshold).abs())
+        return discounted(moved, after.threshold)

@@ -17,9 +17,9 @@ class DRMF(Trimmed):
 
     Choose it: to find anomalies in noisy data, given a bound on their share.
 
-    Departures: it starts from the SVD of the winsorized matrix, where the paper runs a few
-    iterations of IALM. S grows to k entries gradually, as a falling threshold allows. The hard
-    threshold learns by a straight-through gradient.
+    Departures: it starts from a robust fit, where the paper runs a few iterations of IALM. S grows
+    to k entries gradually, as a falling threshold allows. The hard threshold learns by a
+    straight-through gradient.
 
     Args:
         rank: The rank of L; estimated by default.

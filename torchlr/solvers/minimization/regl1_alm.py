@@ -20,8 +20,8 @@ class RegL1ALM(FactoredPursuit):
 
     Choose it: when the rank is known and entries are missing, as in structure from motion.
 
-    Departures: it starts from the SVD of the winsorized matrix. The Gauss-Seidel sweeps are fixed
-    in number, where the paper runs them to convergence.
+    Departures: it starts from a robust fit. The Gauss-Seidel sweeps are fixed in number, where the
+    paper runs them to convergence.
 
     Args:
         rank: The rank of L; estimated by default.
@@ -34,8 +34,6 @@ class RegL1ALM(FactoredPursuit):
     >>> int((out.sparse.abs() > 1).sum())
     40
     """
-
-    retries = 3
 
     sparse_weight: float | None = 1e3
     sweeps: int = 2

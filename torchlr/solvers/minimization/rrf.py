@@ -18,7 +18,7 @@ class RRF(Thresholded):
     Choose it: for the cheapest iteration on noisy data of low rank.
 
     Departures: B's columns are also kept orthogonal, which leaves the product unchanged. It starts
-    from the SVD of the winsorized matrix, and the threshold falls to tau gradually.
+    from a robust fit, and the threshold falls to tau gradually.
 
     Args:
         rank: The rank of L; estimated by default.

@@ -17,8 +17,8 @@ class UNNBF(FactoredPursuit):
 
     Choose it: for the convex optimum by least squares alone, given a bound on the rank.
 
-    Departures: it starts from the SVD of the winsorized matrix, with no continuation in the rank,
-    and sweeps once per update of the multiplier.
+    Departures: it starts from a robust fit, with no continuation in the rank, and sweeps once per
+    update of the multiplier.
 
     Args:
         rank: A bound on the rank of L; by default a quarter above an estimate.

@@ -27,9 +27,10 @@ class RANMF(NonNegative):
 
     Choose it: for a non-negative background under grouped outliers, when `rank` may be too high.
 
-    Departures: the iteration is a block coordinate descent derived for this objective, from a
-    robust fit, with weights that follow the misfit's robust deviation. The paper's total-variation
-    mask is left to the foreground detector.
+    Departures: the iteration is a block coordinate descent derived for this objective, which has
+    the survey's bound on the rank as a penalty. It starts from a robust fit, with weights that
+    follow the misfit's robust deviation. The paper's total-variation mask is left to the foreground
+    detector.
 
     Args:
         rank: An upper bound on the rank; by default estimated.

@@ -15,8 +15,8 @@ class IRLS(Refiner):
     Objective: `mu |U V^T|_* + |(A - U V^T) * W|_{alpha, beta}`, the l-beta norm of the rows'
     l-alpha norms, where `W = exp(-gamma Phi(A - U V^T))` fades where the error is locally large.
 
-    Reference: Guyon, Bouwmans, Zahzah, "Foreground detection via robust low rank matrix
-    factorization including spatial constraint with iterative reweighted regression", ICPR 2012.
+    Reference: Guyon, Bouwmans, Zahzah, "Moving object detection via robust low rank matrix
+    decomposition with IRLS scheme", 2012.
 
     Choose it: for video in which objects are solid shapes that partly resemble the background.
 

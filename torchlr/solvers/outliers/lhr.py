@@ -19,8 +19,8 @@ class LHR(Lagrangian, Pursuit):
     Objective: `sum log(sigma_i(L) + delta_L) + lambda sum log(|S| + delta_S)` subject to
     `A = L + S` where observed.
 
-    Reference: Deng, Dai, Liu, Zhang, Hu, "Low-rank structure learning via nonconvex heuristic
-    recovery", IEEE TNNLS 2013.
+    Reference: Deng, Dai, Liu, Zhang, "Low-rank structure learning via log-sum heuristic recovery",
+    2012.
 
     Choose it: when the rank or the share of outliers is too high for principal component pursuit.
 

@@ -5,13 +5,15 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
 from torchlr.ops import mrf
-from torchlr.solvers.steps.deviations import robust_deviation
+from torchlr.ops.linalg import wide_gram
+from torchlr.solvers.steps.deviations import robust_deviation, worst_deviation
 from torchlr.solvers.steps.factors import Factors
 from torchlr.solvers.steps.starts import background_rank, robust_fit
 from torchlr.solvers.steps.support import as_grid
 
 _SHRINKAGE = 0.2  # beta over the Bregman penalty
 _BREGMAN_STEPS = 3
+_LEAST_LEVEL = 3e-4
 
 
 class Setup(NamedTuple):
@@ -67,9 +69,12 @@ class LPCP(Solver):
         self.require_positive("threshold", "row_weight", "locality", "smoothness")
 
     def prepare(self, problem: Problem) -> Setup:
-        guess = robust_fit(problem, background_rank(problem))
-        level = robust_deviation(guess.misfit(problem), problem.mask)
-        return Setup(self.threshold * level.clamp_min(0.005), guess)
+        guess = robust_fit(problem, background_rank(problem), rounds=16)
+        misfit = guess.misfit(problem)
+        # A curved set is fitted tightly in most lines, and the others must stay free to move.
+        level = robust_deviation(misfit, problem.mask)
+        level = level.maximum(worst_deviation(misfit).clamp_max(0.015))
+        return Setup(self.threshold * level.clamp_min(_LEAST_LEVEL), guess)
 
     def _atoms(self, problem: Problem, matrix: Tensor) -> Tensor:
         return matrix[..., :: -(-problem.columns // min(4 * problem.rows, 512))]
@@ -92,8 +97,9 @@ class LPCP(Solver):
         beta = problem.rows * threshold * threshold.clamp_max(0.05)
         beta = beta * self.row_weight * layer.gain("row_weight")
         penalty = ops.widen(beta / _SHRINKAGE)
+        # In float64, since on exact data the penalty is below the rounding of a float32 product.
         whole = atoms.shape == cleaned.shape
-        cross = ops.widen(ops.gram(cleaned) if whole else atoms.mT @ cleaned)
+        cross = wide_gram(cleaned) if whole else ops.widen(atoms).mT @ ops.widen(cleaned)
         gram = self._atoms(problem, cross)
         inverse = ops.inverse(gram + penalty * ops.identity(gram.shape[-1], gram))
         fit, pull = (inverse @ cross).to(cleaned), (penalty * inverse).to(cleaned)

@@ -5,12 +5,14 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
-from torchlr.solvers.steps.deviations import robust_deviation
-from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.clipping import clipped, discounted
+from torchlr.solvers.steps.deviations import robust_deviation, winsorize
+from torchlr.solvers.steps.factors import Factors, largest_move
 from torchlr.solvers.steps.rank import active_columns
 from torchlr.solvers.steps.refits import partial_svd
 
-_DEVIATIONS = 3.0
+_DEVIATIONS = 1.345
+_CAUTION = 4.0
 _DECAY = 0.7
 _GROWTH_SHARE = 0.01
 
@@ -34,10 +36,11 @@ class FPCP(Solver):
     Reference: Rodriguez, Wohlberg, "Fast principal component pursuit via alternating minimization",
     2013.
 
-    Choose it: for a quick, rough answer on video.
+    Choose it: for a quick answer on video.
 
     Departures: The rank stops at an estimate, since on square matrices outliers pass the 1% rule.
-    Lambda falls to three robust deviations of `A - L`. Each SVD is one warm-started subspace sweep.
+    Lambda falls to 1.345 robust deviations of `A - L`. Each SVD is one warm-started subspace sweep,
+    and the first is of the winsorized matrix.
 
     Args:
         rank: The largest rank; by default estimated.
@@ -47,7 +50,7 @@ class FPCP(Solver):
     learnable = ("threshold",)
     takes_mask = True
 
-    tolerance: float = 1e-3
+    tolerance: float = 3e-5
     rank: int | None = None
     threshold: float | None = None
 
@@ -66,10 +69,11 @@ class FPCP(Solver):
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         allowed, (left, right) = problem.setup, state.factors
         index = torch.arange(allowed.shape[-1], device=allowed.device)
-        first = state.threshold == 0
-        bound = torch.where(first, torch.finfo(allowed.dtype).max, state.threshold)
         # A - S is L plus what thresholding left of the misfit.
-        target = state.misfit.clamp(-bound, bound).baddbmm(left, right.mT)
+        rest = clipped(state.misfit, state.threshold)
+        if layer.number == 0:  # no threshold yet, unless this is a warm start
+            rest = torch.where(state.threshold == 0, winsorize(state.misfit), rest)
+        target = rest.baddbmm(left, right.mT)
         active = allowed * (index < state.rank)
         factors = partial_svd(target, active, problem.seed, state.factors)
         values = ops.norm(factors.left.detach(), -2)
@@ -78,7 +82,9 @@ class FPCP(Solver):
         misfit = factors.misfit(problem)
         if self.threshold is None:
             threshold = _DEVIATIONS * robust_deviation(misfit, problem.mask)
-            threshold = threshold.maximum(_DECAY * state.threshold)
+            # A row or column that is still far off needs a threshold that lets it move.
+            moving = (_CAUTION * largest_move(state.factors, factors)).minimum(state.threshold)
+            threshold = threshold.maximum(moving).maximum(_DECAY * state.threshold)
         else:
             threshold = self.threshold / problem.scale
         return State(factors, misfit, rank, threshold.clamp_min(1e-6) * layer.gain("threshold"))
@@ -87,4 +93,6 @@ class FPCP(Solver):
         return state.factors.product(), ops.soft_threshold(state.misfit, state.threshold)
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
-        return problem.relative(after.misfit - before.misfit)
+        # A high threshold is still on its way down, and says nothing about the noise.
+        noise = after.threshold.clamp_max(0.03)
+        return discounted(problem.relative(after.misfit - before.misfit), noise)

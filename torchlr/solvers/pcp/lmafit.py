@@ -17,8 +17,8 @@ class LMaFit(FactoredLagrangian):
 
     Choose it: for large problems of low rank, with no weight to set.
 
-    Departures: it starts from the SVD of the winsorized matrix. The rank is estimated beforehand
-    instead of from the QR factor, and the penalty grows at a constant rate.
+    Departures: it starts from a robust fit. The rank is estimated beforehand instead of from the QR
+    factor, and the penalty grows at a constant rate.
 
     Args:
         rank: The rank of L; estimated by default.

@@ -11,7 +11,7 @@ from torchlr.solvers.steps.factored import Alternating
 from torchlr.solvers.steps.factors import Factors, corrected, peak_ratio
 from torchlr.solvers.steps.rank import one_more
 from torchlr.solvers.steps.refits import completion_step, partial_svd
-from torchlr.solvers.steps.starts import spectral_start
+from torchlr.solvers.steps.starts import staged_start
 
 
 class State(NamedTuple):
@@ -40,8 +40,8 @@ class AltProj(Alternating):
     Choose it: when strong components hide weak ones, and `rank` is known.
 
     Departures: a stage ends once the next singular value dominates the threshold, and the next
-    stage admits all values within half of that one. Beta and the first L come from the SVD of the
-    winsorized matrix. The hard threshold learns by a straight-through gradient.
+    stage admits all values within half of that one. Beta and the first L come from a robust fit.
+    The hard threshold learns by a straight-through gradient.
 
     Args:
         rank: The rank of L; estimated by default.
@@ -56,7 +56,7 @@ class AltProj(Alternating):
     max_iterations: int = 200
 
     def start(self, problem: Problem) -> State:
-        factors = spectral_start(problem, problem.setup)
+        factors = staged_start(problem, problem.setup)
         values, one = ops.norm(factors.left.detach(), -2), problem.constant(1)
         stage, beta = (values >= values[..., :1] / 2) * problem.setup, peak_ratio(factors).detach()
         factors = factors._replace(left=factors.left * stage)

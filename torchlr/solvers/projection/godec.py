@@ -17,9 +17,9 @@ class GoDec(Trimmed):
 
     Choose it: for a quick split of noisy data whose outliers stand well clear of the noise.
 
-    Departures: it starts from the SVD of the winsorized matrix, and each projection starts from the
-    last. S grows to k entries gradually, as a falling threshold allows. The hard threshold learns
-    by a straight-through gradient.
+    Departures: it starts from a robust fit, and each projection starts from the last. S grows to k
+    entries gradually, as a falling threshold allows. The hard threshold learns by a
+    straight-through gradient.
 
     Args:
         rank: The rank of L; estimated by default.

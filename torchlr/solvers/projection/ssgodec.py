@@ -12,13 +12,13 @@ class SSGoDec(Thresholded):
 
     Objective: `|A - L - S|_F^2 / 2 + tau |S|_1` where observed, subject to `rank(L) <= r`.
 
-    Reference: Zhou, Tao, "Shifted subspaces tracking on sparse outlier for motion segmentation",
-    2013.
+    Reference: Zhou, Tao, "GoDec: randomized low-rank and sparse matrix decomposition in noisy
+    case", 2011, in its semi-soft form.
 
     Choose it: for a quick split of noisy data with an unknown share of outliers.
 
-    Departures: it starts from the SVD of the winsorized matrix, and each projection starts from the
-    last. The threshold falls to tau gradually.
+    Departures: it starts from a robust fit, and each projection starts from the last. The threshold
+    falls to tau gradually.
 
     Args:
         rank: The rank of L; estimated by default.

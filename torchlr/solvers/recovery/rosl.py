@@ -18,8 +18,8 @@ class ROSL(FactoredPursuit):
 
     Choose it: for nearly the optimum of principal component pursuit, at a cost linear in the rank.
 
-    Departures: it starts from the SVD of the winsorized matrix. The sweep over the basis vectors is
-    written as triangular products, with the same result.
+    Departures: it starts from a robust fit. The sweep over the basis vectors is written as
+    triangular products, with the same result.
 
     Args:
         rank: A bound on the rank of L; by default a quarter above an estimate.

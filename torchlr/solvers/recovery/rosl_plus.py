@@ -33,16 +33,17 @@ class ROSLPlus(ROSL):
     sampled rows.
 
     Reference: Shu, Porikli, Ahuja, "Robust orthonormal subspace learning: efficient recovery of
-    corrupted low-rank matrices", 2014, Section 5.
+    corrupted low-rank matrices", 2014.
 
-    Choose it: when both sides are very long, since an iteration costs only their sum.
+    Choose it: when both sides are very long and `rank` is known, since an iteration costs only
+    their sum.
 
     Departures: the two problems advance together, and the regression uses the latest basis.
 
     Args:
         rank: The rank of L; estimated by default.
         samples: The rows and the columns to sample; by default the largest of 100, ten times
-            `rank`, and without `rank` half the shorter side.
+            `rank`, and without `rank` the shorter side, up to 1000.
         sparse_weight: Lambda; by default `1 / sqrt(max(m, n) * share observed)`.
         growth: The factor on the penalty per iteration.
 
@@ -61,7 +62,8 @@ class ROSLPlus(ROSL):
         return active_columns(self._block(problem, -1), self.rank)
 
     def _count(self, problem: Problem) -> int:
-        enough = 10 * self.rank if self.rank else min(problem.rows, problem.columns) // 2
+        # The regression needs ten rows per rank, and an estimated rank cannot decide a shape.
+        enough = 10 * self.rank if self.rank else min(problem.rows, problem.columns, 1000)
         return self.samples or max(100, enough)
 
     def _sample(self, problem: Problem, x: Tensor, dim: int) -> Tensor:

@@ -34,7 +34,7 @@ class RoSuRe(Solver):
     Objective: `|W|_1 + lambda |S|_1` subject to `A = L + S` where observed, `L = L W` and `diag(W)
     = 0`.
 
-    Reference: Bian, Krim, "Bi-sparsity pursuit for robust subspace recovery", 2015.
+    Reference: Bian, Krim, "Robust subspace recovery via bi-sparsity pursuit", 2014.
 
     Choose it: when the columns lie in a union of subspaces, which `state.variables.mixing` (W) then
     clusters.

@@ -35,8 +35,8 @@ class QPCP(Pursuit):
 
     Objective: `|L|_* + lambda |S|_1` subject to `|A - L - S|_inf <= epsilon` where observed.
 
-    Reference: Becker, Candes, Grant, "Templates for convex cone problems with applications to
-    sparse signal recovery", 2011.
+    Reference: Becker, Candes, Grant, "TFOCS: flexible first-order methods for rank minimization",
+    2011.
 
     Choose it: for 8-bit data whose only dense error is rounding.
 

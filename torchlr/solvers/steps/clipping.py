@@ -5,6 +5,8 @@ from torch import Tensor
 
 from torchlr import ops
 
+_NOISE_ALLOWANCE = 300  # at the default tolerance, a change of 0.3% of the threshold is negligible
+
 
 def _single_number(threshold: Tensor, misfit: Tensor) -> bool:
     """Whether kernels that take a Python number apply: they are several times as fast."""
@@ -25,3 +27,15 @@ def within(misfit: Tensor, threshold: Tensor) -> Tensor:
         bound = float(threshold.detach().nextafter(threshold.detach() * 2 + 1))
         return torch.ops.aten.hardtanh_backward(misfit, misfit, -bound, bound)
     return misfit - ops.hard_threshold(misfit, threshold, softness=0.1)
+
+
+def discounted(change: Tensor, threshold: Tensor) -> Tensor:
+    """A relative change of L as a residual: it counts for less where the noise dwarfs it."""
+    return change / (1 + _NOISE_ALLOWANCE * threshold)
+
+
+def welsch(misfit: Tensor, width: Tensor) -> Tensor:
+    """The slope of the Welsch loss: the misfit while small, and nothing far beyond `width`."""
+    # The bound keeps clear of denormal numbers, which are slow.
+    ratio = (misfit * ops.divide(1.0, width)).clamp(-6, 6)
+    return misfit * (-ratio * ratio).exp()

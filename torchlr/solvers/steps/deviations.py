@@ -6,6 +6,7 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Problem
 from torchlr.ops.linalg import MATRIX
+from torchlr.solvers.steps.clipping import welsch
 from torchlr.solvers.steps.sampling import sample_entries, sample_lines
 
 _MEDIAN_TO_DEVIATION = 1.4826
@@ -79,3 +80,8 @@ def clip_misfit(misfit: Tensor) -> Tensor:
     # The errors of a row's and a column's factors add up, where their sizes multiply.
     bound = 2 * misfit_deviations(misfit)
     return misfit.clamp(-bound, bound)
+
+
+def fade_misfit(misfit: Tensor) -> Tensor:
+    """The misfit with outliers near zero. Clipped ones of one sign would add up to a component."""
+    return welsch(misfit, 3 * misfit_deviations(misfit))

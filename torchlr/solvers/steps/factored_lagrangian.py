@@ -12,7 +12,7 @@ from torchlr.solvers.steps.factored import Factored
 from torchlr.solvers.steps.factors import Factors, distance, unit_columns
 from torchlr.solvers.steps.lagrangian import pcp_weight
 from torchlr.solvers.steps.rank import active_columns, estimate_rank
-from torchlr.solvers.steps.starts import spectral_start
+from torchlr.solvers.steps.starts import staged_start
 
 
 class Split(NamedTuple):
@@ -25,7 +25,7 @@ class Split(NamedTuple):
 
 
 class FactoredLagrangian(Factored):
-    """Updates S, the multiplier and then the factors, by `refit`, from a spectral start.
+    """Updates S, the multiplier and then the factors, by `refit`, from `staged_start`.
 
     S is implied by the multiplier and never stored. The residual is the larger of `|A - L - S|`
     and the change of L, over `|A|`.
@@ -33,7 +33,6 @@ class FactoredLagrangian(Factored):
 
     learnable: ClassVar[tuple[str, ...]] = ("penalty", "dual_step")
     continuation = ("threshold",)
-    retries: ClassVar[int] = 3
 
     growth: float = 1.2
     max_iterations: int = 200
@@ -55,7 +54,7 @@ class FactoredLagrangian(Factored):
         return Factors(unit_columns(factors.left), factors.right * ops.norm(factors.left, -2))
 
     def start(self, problem: Problem) -> Split:
-        factors = spectral_start(problem, problem.setup, retries=self.retries)
+        factors = staged_start(problem, problem.setup)
         threshold = 2 * worst_deviation(factors.misfit(problem))
         return self.first_state(problem, self.gauge(factors), threshold)
 
@@ -97,7 +96,6 @@ class FactoredPursuit(FactoredLagrangian):
     """A `FactoredLagrangian` with a penalty on L, so that `rank` need only bound the true rank."""
 
     learnable = ("penalty", "dual_step", "sparse_weight")
-    retries = 1  # spare components are expected, and the penalty removes them
 
     sparse_weight: float | None = None
 

@@ -3,6 +3,9 @@
 Where ranks differ within a batch, factors share one width and the surplus columns are zero.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -10,31 +13,41 @@ from torch.nn import functional as F
 from torchlr import ops
 from torchlr.core import Problem
 from torchlr.ops.linalg import wide_gram
-from torchlr.solvers.steps.deviations import clip_misfit, entry_deviations
-from torchlr.solvers.steps.factors import unit_columns
-from torchlr.solvers.steps.sampling import sample_lines
+from torchlr.solvers.steps.deviations import clip_misfit, entry_deviations, fade_misfit
+from torchlr.solvers.steps.factors import Factors, unit_columns
+from torchlr.solvers.steps.sampling import tall_sample
 
 _RANK_SAMPLE = 512  # of the shorter side; twice as many of the longer
 CLEAR_GAP = 1.4
+_WIDE_GAP = 3.0  # fitting the leading part of a smooth spectrum, as of video, opens less
+_FINAL_GAP = 12.0
+_FINAL_FIRST_GAP = 200.0  # a mean far above the other components is common
+_CLIPPED_ROUNDS, _ROUNDS = 3, 14
+_STALL = 0.9  # a round must lower the median singular value by this factor
 
 
-def rank_at_gap(values: Tensor, shape: tuple[int, ...], admissible: Tensor | None = None) -> Tensor:
-    """The rank (..., 1) that singular values (..., k) suggest: at most k / 2, and at least 1.
-
-    It is the last clear gap above Gavish and Donoho's noise threshold, or else the count above it.
-    `admissible` (..., k / 2) rules ranks out.
-    """
+def _candidates(values: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Ranks 1 to k / 2, or 0 below Gavish and Donoho's noise threshold, and the gap after each."""
     half, aspect = values.shape[-1] // 2, min(shape[-2:]) / max(shape[-2:])
-    if half == 0:
-        return torch.ones_like(values, dtype=torch.long)
-    values = values.detach()
     values = values.maximum(1e-5 * values[..., :1])
-    gaps = ops.divide(values[..., :half], values[..., 1 : half + 1])
     noise = (0.56 * aspect**3 - 0.95 * aspect**2 + 1.82 * aspect + 1.43) * values[..., half, None]
     ranks = torch.arange(1, half + 1, device=values.device) * (values[..., :half] > noise)
-    ranks = ranks if admissible is None else ranks * admissible
+    return ranks, ops.divide(values[..., :half], values[..., 1 : half + 1])
+
+
+def _last_gap(ranks: Tensor, gaps: Tensor) -> Tensor:
     at_gap = (ranks * (gaps > CLEAR_GAP)).amax(-1, keepdim=True)
     return torch.where(at_gap > 0, at_gap, ranks.amax(-1, keepdim=True)).clamp_min(1)
+
+
+def rank_at_gap(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The rank (..., 1) that singular values (..., k) suggest: at most k / 2, and at least 1.
+
+    It is the last clear gap above the noise, or else the count above the noise.
+    """
+    if values.shape[-1] < 2:
+        return torch.ones_like(values, dtype=torch.long)
+    return _last_gap(*_candidates(values.detach(), shape))
 
 
 def _spread_out(left: Tensor, right: Tensor) -> Tensor:
@@ -51,31 +64,60 @@ def _spread_out(left: Tensor, right: Tensor) -> Tensor:
     return shared[0] & shared[1] & (kurtosis[0] * kurtosis[1] < limit)
 
 
+class _Components(NamedTuple):
+    """The leading half of an SVD with its `_candidates`, and the median singular value."""
+
+    factors: Factors
+    ranks: Tensor
+    gaps: Tensor
+    floor: Tensor
+
+    @staticmethod
+    def of(tall: Tensor) -> "_Components":
+        energies, vectors = torch.linalg.eigh(wide_gram(tall))
+        values, half = ops.sqrt(energies.flip(-1)).to(tall)[..., None, :], tall.shape[-1] // 2
+        right = vectors.flip(-1)[..., :half].to(tall)
+        left, (ranks, gaps) = tall @ right, _candidates(values, tall.shape)
+        ranks = ranks * _spread_out(left, right)
+        return _Components(Factors(left, right), ranks, gaps, values[..., half, None])
+
+    def fit(self, rank: Tensor) -> Tensor:
+        left, right = self.factors
+        return left @ (right * (torch.arange(right.shape[-1], device=rank.device) < rank)).mT
+
+
 def estimate_rank(problem: Problem) -> Tensor:
     """The rank under the outliers, (batch, 1, 1), from a sample of at most 1024 x 512 entries.
 
-    Each round fits the rank found so far and clips what is left, which uncovers weaker components.
+    Each round fits the rank found so far and suppresses what is left, which uncovers weaker
+    components. The first rounds fit up to the last clear gap. The later ones fit all that stands
+    above the noise, and that count becomes the answer only if a wide gap opens after it.
     """
-
-    def sample(x: Tensor) -> Tensor:
-        tall = x.detach() if problem.rows >= problem.columns else x.detach().mT
-        return sample_lines(sample_lines(tall, 2 * _RANK_SAMPLE, -2), _RANK_SAMPLE, -1)
-
-    matrix = sample(problem.matrix)
+    sample = tall_sample(problem, 2 * _RANK_SAMPLE, _RANK_SAMPLE)
+    if sample.columns < 4:
+        return torch.ones_like(problem.scale, dtype=torch.long)
+    matrix, stretch = sample.matrix.detach(), 1 / problem.share_observed()
     matrix = ops.divide(matrix, entry_deviations(matrix))
-    mask = None if problem.mask is None else sample(problem.mask)
-    stretch = 1 / problem.share_observed()
-    cleaned, half = matrix.clamp(-4, 4) * stretch, matrix.shape[-1] // 2
-    for remaining in reversed(range(4 if mask is None else 7)):
-        energies, vectors = torch.linalg.eigh(wide_gram(cleaned))
-        values = ops.sqrt(energies.flip(-1)).to(matrix)[..., None, :]
-        right = vectors.flip(-1)[..., :half].to(matrix)
-        left = cleaned @ right
-        rank = rank_at_gap(values, matrix.shape, _spread_out(left, right))
-        if remaining:
-            fit = left @ (right * (torch.arange(half, device=rank.device) < rank)).mT
-            rest = clip_misfit(matrix - fit if mask is None else (matrix - fit) * mask)
-            cleaned = fit + rest * stretch.clamp_max(1.8)
+
+    def refined(found: _Components, rank: Tensor, suppress: Callable, step: float) -> _Components:
+        fit = found.fit(rank)
+        rest = suppress(sample.observed(matrix - fit))
+        return _Components.of(fit.addcmul(rest, (step * stretch).clamp_max(1.8)))
+
+    found = _Components.of(matrix.clamp(-4, 4) * stretch)
+    for _ in range(_CLIPPED_ROUNDS - 1):
+        found = refined(found, _last_gap(found.ranks, found.gaps), clip_misfit, 1.0)
+    rank = _last_gap(found.ranks, found.gaps)
+    going, before = rank > 0, torch.inf * stretch
+    for remaining in reversed(range(_ROUNDS - _CLIPPED_ROUNDS)):
+        count = found.ranks.amax(-1, keepdim=True).clamp_min(1)
+        gap = found.gaps.gather(-1, count - 1)
+        rank = torch.where(going & (gap > _WIDE_GAP), count, rank)
+        going = going & (gap < torch.where(count > 1, _FINAL_GAP, _FINAL_FIRST_GAP))
+        going, before = going & (found.floor < _STALL * before), found.floor
+        if not remaining or (ops.eager() and matrix.is_cpu and not going.any()):
+            break
+        found = refined(found, count, fade_misfit, 1.2)
     return rank
 
 

@@ -7,14 +7,12 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem
-from torchlr.solvers.steps.clipping import clipped, within
+from torchlr.solvers.steps.clipping import clipped, discounted, within
 from torchlr.solvers.steps.deviations import robust_deviation, worst_deviation
 from torchlr.solvers.steps.factored import Shrinking, check_share
 from torchlr.solvers.steps.factors import Factors, largest_entry, largest_move
 from torchlr.solvers.steps.refits import completion_step
-from torchlr.solvers.steps.starts import spectral_start
-
-_NOISE_ALLOWANCE = 300  # at the default tolerance, a change of 0.3% of the threshold is negligible
+from torchlr.solvers.steps.starts import staged_start
 
 
 class Annealed(NamedTuple):
@@ -24,7 +22,7 @@ class Annealed(NamedTuple):
 
 
 class Thresholded(Shrinking):
-    """Alternates a threshold on A - L with `refit`, from a spectral start.
+    """Alternates a threshold on A - L with `refit`, from `staged_start`.
 
     The threshold is a multiple of the noise level, but no less than a margin for L's own error.
     The margin falls by `decay` per iteration, or more slowly while a row or column still moves.
@@ -59,7 +57,7 @@ class Thresholded(Shrinking):
         return self.deviations * robust_deviation(misfit, problem.mask)
 
     def first_factors(self, problem: Problem) -> Factors:
-        return spectral_start(problem, problem.setup)
+        return staged_start(problem, problem.setup)
 
     def start(self, problem: Problem) -> Annealed:
         factors = self.first_factors(problem)
@@ -85,7 +83,7 @@ class Thresholded(Shrinking):
         change, settled = super().residual(problem, before, after), before.margin < after.threshold
         # L can stand still while the margin has yet to reach the small outliers.
         falling = change.maximum(0.1 * (before.margin - after.margin))
-        return torch.where(settled, change / (1 + _NOISE_ALLOWANCE * after.threshold), falling)
+        return torch.where(settled, discounted(change, after.threshold), falling)
 
     def parts(self, problem: Problem, state: Annealed) -> tuple[Tensor, Tensor]:
         low_rank = state.factors.product()

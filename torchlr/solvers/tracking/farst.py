@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Problem, register
-from torchlr.solvers.tracking.steps import LeastDeviations
+from torchlr.solvers.tracking.least_deviations import LeastDeviations
 from torchlr.solvers.tracking.subspace import Fit, ridge_solve
 
 

@@ -3,7 +3,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.tracking.steps import PacedSubspace
+from torchlr.solvers.tracking.paced import PacedSubspace
 from torchlr.solvers.tracking.subspace import Fit, SubspaceTracker
 
 
@@ -15,7 +15,7 @@ class GASG21(SubspaceTracker):
     column turns U by the same angle however badly it fits, so outlying columns count little.
 
     Reference: He, Zhang, "Adaptive stochastic gradient descent on the Grassmannian for robust
-    low-rank subspace recovery and clustering", 2014.
+    low-rank subspace recovery", 2014.
 
     Choose it: when whole columns of a stream are outliers; S is each column's whole residual.
 

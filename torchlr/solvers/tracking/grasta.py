@@ -1,7 +1,8 @@
 from torch import Tensor
 
 from torchlr.core import Problem, register
-from torchlr.solvers.tracking.steps import LeastDeviations, PacedSubspace
+from torchlr.solvers.tracking.least_deviations import LeastDeviations
+from torchlr.solvers.tracking.paced import PacedSubspace
 from torchlr.solvers.tracking.subspace import Fit, per_direction
 
 

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
+from torchlr.core.online import FRAMES_PER_DIMENSION
 from torchlr.solvers.tracking.subspace import Fit, SubspaceTracker, unit
 
 
@@ -13,7 +14,7 @@ class Window(NamedTuple):
     """The thin SVD of the last frames' backgrounds, with the values and right vectors joined."""
 
     basis: Tensor
-    weights: Tensor  # (batch, r, memory), oldest first
+    weights: Tensor  # (batch, r, memory), newest first
     active: Tensor  # (batch, r, 1), 1 up to each item's rank
 
 
@@ -35,7 +36,7 @@ class IncPCP(SubspaceTracker):
 
     Args:
         threshold: Lambda, in noise levels.
-        memory: The frames in the window.
+        memory: The frames in the window; at least five per dimension of the subspace are kept.
     """
 
     Model = Window
@@ -50,11 +51,15 @@ class IncPCP(SubspaceTracker):
 
     def begin(self, basis: Tensor, values: Tensor, count: int) -> Window:
         # Orthogonal cosines stand for the right vectors, so that each direction fades evenly.
-        rank, length = basis.shape[1], min(count, self.memory)
-        order, time = (torch.arange(n, device=basis.device).to(basis) for n in (rank, length))
-        cosines = unit((torch.pi / length * order[:, None] * (time + 0.5)).cos())
-        weights = F.pad(values * cosines * (length / count) ** 0.5, (self.memory - length, 0))
-        return Window(basis, weights, (values > 0).to(basis))
+        rank, active = basis.shape[1], (values > 0).to(basis)
+        width = max(self.memory, FRAMES_PER_DIMENSION * rank)
+        order, age = (torch.arange(n, device=basis.device).to(basis) for n in (rank, width))
+        length = self._length(active).clamp_max(count)
+        cosines = unit((torch.pi / length * order[:, None] * (age + 0.5)).cos() * (age < length))
+        return Window(basis, values * cosines * (length / count) ** 0.5, active)
+
+    def _length(self, active: Tensor) -> Tensor:
+        return (FRAMES_PER_DIMENSION * active.sum(1, keepdim=True)).clamp_min(self.memory)
 
     def start(self, problem: Problem) -> Fit:
         model = problem.setup.model
@@ -68,16 +73,18 @@ class IncPCP(SubspaceTracker):
         inside = column.bmm(basis.mT)
         outside = column - inside.bmm(basis)
         newest = torch.cat([inside.mT, ops.norm(outside, -1)], 1)
-        core = torch.cat([F.pad(history, (0, 0, 0, 1)), newest], -1)
+        core = torch.cat([newest, F.pad(history, (0, 0, 0, 1))], -1)
         rotation, values, _ = ops.truncated_svd(core, basis.shape[1])
         rotation = rotation.mT * active * (values[..., None] > 0)
         basis, history = rotation.bmm(torch.cat([basis, unit(outside)], 1)), rotation.bmm(core)
-        weights = history[..., -1:].mT
+        weights = history[..., :1].mT
         misfit = problem.observed(problem.matrix - weights.bmm(basis))
-        return Fit(weights, misfit, sparse, Window(basis, history[..., 1:], active))
+        return Fit(weights, misfit, sparse, Window(basis, history[..., :-1], active))
 
     def split(self, frame: Problem, state: Fit) -> tuple[Tensor, Tensor]:
         return state.weights.bmm(state.extra.basis), state.sparse
 
     def adapt(self, frame: Problem, state: Fit, count: int) -> Window:
-        return state.extra
+        basis, history, active = state.extra
+        age = torch.arange(history.shape[-1], device=history.device)
+        return Window(basis, history * (age < self._length(active)), active)

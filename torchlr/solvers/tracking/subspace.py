@@ -11,6 +11,8 @@ from torchlr.core.online import Tracker
 from torchlr.solvers.steps.deviations import robust_deviation
 from torchlr.solvers.steps.starts import background_rank, robust_fit
 
+_ROUNDS = 12  # of the first fit: steps shrink with the misfit, so its error fades only slowly
+
 
 class Setup(NamedTuple):
     """A model, its least-squares `projector` for one frame, a first fit, and that fit's noise."""
@@ -78,7 +80,7 @@ class SubspaceTracker(Tracker):
     own noise level, and so is `tolerance`, which bounds the change of the fit.
 
     Args:
-        rank: The dimension of the subspace; by default estimated in the warm-up, up to half of it.
+        rank: The dimension of the subspace; by default estimated in the warm-up.
     """
 
     takes_mask: ClassVar[bool] = True
@@ -101,7 +103,8 @@ class SubspaceTracker(Tracker):
         if window.columns == 1:
             first = window.matrix.mT
             return self.begin(unit(first), ops.norm(first, -1), 1)
-        left, right = robust_fit(window, self.rank or background_rank(window))
+        rounds = min(window.columns // 3 + 2, _ROUNDS)  # the earliest models are soon replaced
+        left, right = robust_fit(window, self.rank or background_rank(window), rounds)
         _, values, rotation = ops.truncated_svd(right)
         values = values[..., None]
         present = values > 1e-4 * values[:, :1]
@@ -111,7 +114,11 @@ class SubspaceTracker(Tracker):
         projector = frame.observed(model.basis)
         if frame.mask is not None or not self.orthonormal:
             projector = ridge_solve(projector.bmm(model.basis.mT), self.ridge(frame), projector)
-        weights = frame.matrix.bmm(projector.mT)
+        tamed = frame.matrix
+        if self.clipping_rounds:  # outliers can dwarf the whole frame
+            bound = 4 * frame_level(tamed, frame.mask)
+            tamed = tamed.clamp(-bound, bound)
+        weights = tamed.bmm(projector.mT)
         misfit = misfit_of(frame, weights, model.basis)
         for _ in range(self.clipping_rounds):  # or outliers would inflate the level
             bound = 2 * robust_deviation(misfit, frame.mask)

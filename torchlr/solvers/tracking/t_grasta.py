@@ -8,7 +8,7 @@ from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.flow import pixel_grid
 from torchlr.solvers.tracking.grasta import GRASTA
-from torchlr.solvers.tracking.steps import PacedSubspace
+from torchlr.solvers.tracking.paced import PacedSubspace
 from torchlr.solvers.tracking.subspace import Fit, frame_level, ridge_solve
 
 
