@@ -18,7 +18,7 @@ setup(
         "kornia>=0.10",
         "numpy>=2",
         "pillow>=11",
-        "av>=15",
+        "av>=17",
         "tqdm>=4.66",
         "safetensors>=0.5",
     ],

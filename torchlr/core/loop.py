@@ -166,7 +166,7 @@ class Iterative(Component):
         with torch.autocast(like.device.type, enabled=False):
             layers = self._layers(stage, like)
             tracking = torch.is_grad_enabled() and not by_fixed_point
-            with torch.set_grad_enabled(tracking), recycling(trees.tensors((problem, state))):
+            with torch.set_grad_enabled(tracking), recycling((problem, state)):
                 if self.layers is None:
                     run = self._converge(problem, state, count, watcher)
                 else:

@@ -1,18 +1,22 @@
 """A matrix as solvers see it: checked, batched and at unit scale."""
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from torchlr import ops
 from torchlr.core.limits import require_memory
 from torchlr.ops.linalg import MATRIX
 
 
-class Problem(NamedTuple):
+# Not a named tuple, whose properties the compiler of torch 2.9 cannot trace.
+@dataclass(frozen=True)
+class Problem:
     """One batch of matrices.
 
     Attributes:
@@ -30,6 +34,9 @@ class Problem(NamedTuple):
     frame_shape: tuple[int, ...] | None
     seed: int
     setup: Any = None
+
+    def _replace(self, **changes: Any) -> "Problem":
+        return replace(self, **changes)
 
     @property
     def rows(self) -> int:
@@ -60,6 +67,13 @@ class Problem(NamedTuple):
     def relative(self, difference: Tensor) -> Tensor:
         """The Frobenius norm of `difference` over that of the matrix, as (batch, 1, 1)."""
         return ops.norm(difference) / (self.rows * self.columns * self.share_observed()).sqrt()
+
+
+register_pytree_node(
+    Problem,
+    lambda problem: (list(vars(problem).values()), None),
+    lambda values, _: Problem(*values),
+)
 
 
 def as_tensor(data: Any, name: str) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchlr import ops
+from torchlr.core import trees
 
 _LARGE = 2**20  # entries
 _ALIGNMENT = 64
@@ -29,9 +30,9 @@ _WITH_OUT: dict[Callable, Callable] = {
 } | {torch.nn.functional.softshrink: torch.ops.aten.softshrink.out}
 
 
-def recycling(tensors: list[Tensor]) -> AbstractContextManager:
-    """The context for a loop over these tensors; it does nothing where it would not pay."""
-    pays = ops.eager() and any(x.is_cpu and x.numel() >= _LARGE for x in tensors)
+def recycling(tree: Any) -> AbstractContextManager:
+    """The context for a loop over the tensors in `tree`; it does nothing where it would not pay."""
+    pays = ops.eager() and any(x.is_cpu and x.numel() >= _LARGE for x in trees.tensors(tree))
     return _Recycler() if pays else nullcontext()
 
 
