@@ -4,6 +4,7 @@ A supervised loss reads the folder as a `CDnetDataset`, and the self-supervised 
 """
 
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ def recipe(
         raise ValueError("the detector gives one mask, after the last layer: use --loss last")
     unlabelled = data is not None and not any(data.rglob("groundtruth"))
     clips: Any
+    objective: Callable[[Any, Any], Tensor]
     if loss == "self" or (loss is None and unlabelled):
         frames = Generated(lambda seed: clip(seed).frames, range(9999))
         clips, objective = ClipFolder(data) if data else frames, self_supervised

@@ -79,8 +79,9 @@ def recipe(data: Path | None = None) -> Recipe:
     # Thresholds start in the picture's units, since lambda's default shifts with the clip's length.
     prox.detachment.requires_grad_(False).fill_(1)
     net.log_gains["sparse_weight"].requires_grad_(False)
+    # Left free, the last penalty grows until L takes in all the noise and has full rank.
+    net.log_gains["penalty"].requires_grad_(False).copy_(torch.tensor([22, 2.7, 1.8, 2]).log())
     with torch.no_grad():
-        net.log_gains["penalty"].copy_(torch.tensor([28, 2.5, 1.4, 1.4]).log())
         prox.centring[0] = 1
         for name, bias in prox.named_parameters():
             if name.endswith("4.bias"):
@@ -91,7 +92,7 @@ def recipe(data: Path | None = None) -> Recipe:
         validation=Generated(partial(clip, photos[: len(photos) // 10]), range(32), cache=True),
         loss=loss,
         metrics=scores,
-        steps=3000,
+        steps=2500,
         accumulate=2,
         learning_rate=0.005,
         gain_learning_rate=0.03,
