@@ -68,3 +68,13 @@ def test_ialm_video_serves_the_detector():
     clip = synthetic_clip("gain", length=24, size=(60, 80), seed=50)
     detector = torchlr.ForegroundDetector(solver=torchlr.load_pretrained("ialm-video"))
     assert f_measure(detector(clip.frames).mask, clip.mask) > 0.7
+
+
+@pytest.mark.parametrize(("name", "options"), [("lrpca", {"rank": 2}), ("ialm-video", {})])
+def test_the_solver_models_work_under_vmap(name, options):
+    net, matrices = torchlr.load_pretrained(name, **options), planted_matrix(2, 48, 20).matrix
+
+    def solve(matrix):
+        return net(matrix, frame_shape=(6, 8)).low_rank
+
+    torch.testing.assert_close(torch.vmap(solve)(matrices.double()), solve(matrices.double()))
