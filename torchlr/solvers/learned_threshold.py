@@ -68,7 +68,7 @@ class ConvolutionalThreshold(Component):
         level = threshold.amax((-2, -1), keepdim=True).clamp_min(1e-8)[..., None]
         log_gain = log_gain - self.detachment[layer].to(x) * level.log()
         coarse = level * log_gain.clamp(-_LOG_LIMIT, _LOG_LIMIT).exp()
-        coarse = coarse.contiguous(memory_format=torch.channels_last)
+        coarse = coarse.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # frames last, as in x
         local = F.interpolate(coarse, size, mode="bilinear").permute(0, 2, 3, 1)[:, None]
         centre = self.centring[layer].to(x) * still
         if threshold.shape[-2:] != (1, 1):  # zero at missing entries, which pass unchanged
