@@ -35,6 +35,8 @@ class RegL1ALM(FactoredPursuit):
     40
     """
 
+    deviations = 2.0
+
     sparse_weight: float | None = 1e3
     sweeps: int = 2
 

@@ -33,6 +33,7 @@ class FactoredLagrangian(Factored):
 
     learnable: ClassVar[tuple[str, ...]] = ("penalty", "dual_step")
     continuation = ("threshold",)
+    deviations: ClassVar[float] = 2.0  # the first threshold, for the line that is fitted worst
 
     growth: float = 1.2
     max_iterations: int = 200
@@ -55,7 +56,7 @@ class FactoredLagrangian(Factored):
 
     def start(self, problem: Problem) -> Split:
         factors = staged_start(problem, problem.setup)
-        threshold = 2 * worst_deviation(factors.misfit(problem))
+        threshold = self.deviations * worst_deviation(factors.misfit(problem))
         return self.first_state(problem, self.gauge(factors), threshold)
 
     def first_state(self, problem: Problem, factors: Factors, threshold: Tensor) -> Split:
@@ -96,6 +97,7 @@ class FactoredPursuit(FactoredLagrangian):
     """A `FactoredLagrangian` with a penalty on L, so that `rank` need only bound the true rank."""
 
     learnable = ("penalty", "dual_step", "sparse_weight")
+    deviations = 3.0  # the optimum lies farther from the start; much more erases weak components
 
     sparse_weight: float | None = None
 
