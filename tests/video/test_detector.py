@@ -208,8 +208,18 @@ def test_gradients_reach_the_frames_the_solver_and_the_refiner():
 
 def test_saved_detector_gives_the_same_result(tmp_path):
     frames, _ = film(street(), crossing(12))
-    net = ForegroundDetector(refiner=Refiner(widths=(4, 8)), bias=1.0).unroll(2)
+    net = ForegroundDetector(refiner=Refiner(widths=(4, 8)), bias=1.0).unroll(2).eval()
     torch.nn.init.normal_(net.refiner.head.weight)
     torchlr.save(net, tmp_path / "net.safetensors")
     again = torchlr.load(tmp_path / "net.safetensors")
     assert torch.equal(again(frames).probability, net(frames).probability)
+
+
+def test_pretrained_model_beats_the_fixed_rule_under_hard_shadows():
+    clips = [synthetic_clip(["shadows", "crowd"], length=24, seed=seed) for seed in range(3)]
+    with torch.no_grad():
+        fixed, trained = (
+            sum(f_measure(detector(clip.frames).mask, clip.mask) for clip in clips) / 3
+            for detector in (ForegroundDetector(), torchlr.load_pretrained("foreground"))
+        )
+    assert trained > fixed + 0.03

@@ -51,6 +51,8 @@ class Refiner(Component):
 
     Args:
         widths: The channels at half size, and at each further halving.
+        trust: The share of the correction that applies in evaluation mode. The network and the
+            rule err in different places, so on scenes unlike the training data their mean wins.
 
     >>> evidence = torch.randn(2, FEATURES, 30, 40)
     >>> torch.equal(Refiner()(evidence), evidence[:, 0] * ODDS_SCALE)
@@ -58,6 +60,7 @@ class Refiner(Component):
     """
 
     widths: tuple[int, ...] = (16, 32, 48, 64)
+    trust: float = 0.5
 
     def __post_init__(self) -> None:
         self.down = nn.ModuleList(
@@ -82,4 +85,6 @@ class Refiner(Component):
         for narrow, stage in reversed(list(zip(self.narrow, self.up, strict=True))):
             merged = stage(levels.pop() + F.interpolate(narrow(merged), scale_factor=2.0))
         offset, gain = F.pixel_shuffle(self.head(merged), 2)[..., :height, :width].unbind(1)
-        return maps[:, 0] * ODDS_SCALE * (1 + gain.to(maps)) + 4 * offset.to(maps)
+        odds = maps[:, 0] * ODDS_SCALE
+        refined = odds * (1 + gain.to(maps)) + 4 * offset.to(maps)
+        return refined if self.training else odds.lerp(refined, self.trust)

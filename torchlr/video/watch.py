@@ -96,7 +96,8 @@ class Watch:
         if scene.keys[0].shot != run.shot or not scene.covers(run.poses):
             return True
         unused = self.count - self.fitted_at
-        if unused >= min(self.effort.period, 2 * (self.fitted_at - run.shot)):
+        learned_from = min(self.fitted_at - run.shot, max(self.detector.memory // 4, 1))
+        if unused >= min(self.effort.period, 2 * learned_from):
             return True
         return unused >= 16 and (
             scene.new_light(small) > NEW_LIGHT or scene.new_view(run.poses) > NEW_VIEW
