@@ -1,8 +1,8 @@
 """Random draws that are a pure function of a seed.
 
-They are the same on every device, repeat under checkpointing, are constants to the compiler, and
-leave the global random state alone. Draw without the batch dimension and broadcast, so that a
-batch equals its items solved alone.
+They are the same on every device, repeat under checkpointing, can be traced, and leave the global
+random state alone. Draw without the batch dimension and broadcast, so that a batch equals its
+items solved alone.
 """
 
 import numpy as np
@@ -17,16 +17,25 @@ def seed_from(generator: torch.Generator | None) -> int:
     return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
 
-@torch.compiler.assume_constant_result
-def _draw(law: str, shape: tuple[int, ...], key: tuple[int, ...]) -> Tensor:
+def _generate(law: str, shape: list[int], key: list[int]) -> Tensor:
     return torch.from_numpy(getattr(np.random.default_rng(key), law)(shape))
+
+
+# The compiler cannot look into NumPy's generator, so to it the draw is one opaque operator.
+_opaque = torch.library.custom_op("torchlr::generate", _generate, mutates_args=())
+_opaque.register_fake(lambda law, shape, key: torch.empty(shape, dtype=torch.float64, device="cpu"))
+
+
+def _draw(law: str, shape: tuple[int, ...], like: Tensor, key: tuple[int, ...]) -> Tensor:
+    generate = _opaque if torch.compiler.is_dynamo_compiling() else _generate
+    return generate(law, list(shape), [len(key), *key]).to(like)
 
 
 def normal(shape: tuple[int, ...], like: Tensor, *key: int) -> Tensor:
     """Standard normal values on `like`'s device and in its precision, the same for each `key`."""
-    return _draw("standard_normal", tuple(map(int, shape)), (len(key), *key)).to(like)
+    return _draw("standard_normal", shape, like, key)
 
 
 def uniform(shape: tuple[int, ...], like: Tensor, *key: int) -> Tensor:
     """Values uniform on [0, 1], otherwise as `normal`."""
-    return _draw("random", tuple(map(int, shape)), (len(key), *key)).to(like)
+    return _draw("random", shape, like, key)
