@@ -208,7 +208,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     table.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     table.set_defaults(run=scores, scenes=10)
     sweep.add_argument("-o", "--output", type=Path, default="docs/images")
-    sweep.set_defaults(run=experiments, scenes=3)
+    sweep.set_defaults(run=experiments, scenes=2)
     options = parser.parse_args(argv)
     options.run(options)
 
