@@ -90,6 +90,8 @@ def test_fixed_depth_with_given_warps_traces_as_one_graph(scene, warps, trace):
         def forward(self, views):
             return self.net(views, warps=tuple(warp[1:3] for warp in warps)).background
 
+    if trace == "compile" and torch.__version__ < "2.14":
+        pytest.skip("older compilers cannot trace the checks on the views")
     pipeline, views = Pipeline(), scene.views[1:3]
     if trace == "compile":
         traced = torch.compile(pipeline, fullgraph=True, backend="eager")

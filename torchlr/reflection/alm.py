@@ -85,15 +85,13 @@ def advance(problem: Problem, state: State, settings: Settings) -> State:
 
     limit = outlier * level.weight
     limits = limit[..., 1:].minimum(limit[..., :-1]), limit[..., 1:, :].minimum(limit[..., :-1, :])
-    data = [
-        change.add_(multiplier, alpha=STIFFNESS).clamp(-bound, bound)
-        for change, multiplier, bound in zip(
-            _measure(level.residual(state.layers) * STIFFNESS, intensity),
-            state.data,
-            (*limits, limit),
-            strict=True,
-        )
-    ]
+    misfits = _measure(level.residual(state.layers) * STIFFNESS, intensity)
+    across, down, values = (
+        misfit.add_(multiplier, alpha=STIFFNESS).clamp(-bound, bound)
+        for misfit, multiplier, bound in zip(misfits, state.data, (*limits, limit), strict=True)
+    )
+    data = across, down, values
+
     cost = edge_costs(state.layers) * (smoothness / penalty)
     cost = cost if factors is None else cost * factors
     unexpected = state.layers if expected is None else state.layers - expected
@@ -102,25 +100,20 @@ def advance(problem: Problem, state: State, settings: Settings) -> State:
     priors = (
         across.clamp(-cost[..., :-1], cost[..., :-1]),
         down.clamp(-cost[..., :-1, :], cost[..., :-1, :]),
-        values.clamp_max(0),
+        values.clamp(-1, 0),  # with every multiplier bounded, too long a stride cannot overflow
     )
 
-    # The augmented Lagrangian's gradient holds the new multiplier twice, less the old one.
-    pull = _adjoint(
-        *(old.lerp(new, 2.0) for old, new in zip(state.data, data, strict=True)), intensity
-    )
-    across, down, values = (
-        old.lerp(new, 2.0) for old, new in zip(state.priors, priors, strict=True)
-    )
+    pull = _adjoint(*_extrapolate(state.data, data), intensity)
+    across, down, values = _extrapolate(state.priors, priors)
     gradient = _adjoint(across * penalty, down * penalty, values, intensity * FLOOR_PENALTY)
-    gradient = gradient + torch.stack(
-        [pull.sum(1), pull[:, 0] + scatter(pull[:, 1:], level.grid).sum(1)], 1
-    )
-    return State(
-        state.layers - _precondition(gradient, level, settings),
-        (data[0], data[1], data[2]),
-        priors,
-    )
+    on_reflection = pull[:, 0] + scatter(pull[:, 1:], level.grid).sum(1)
+    gradient = gradient + torch.stack([pull.sum(1), on_reflection], 1)
+    return State(state.layers - _precondition(gradient, level, settings), data, priors)
+
+
+def _extrapolate(old: Triple, new: Triple) -> Triple:
+    """The augmented Lagrangian's gradient holds each new multiplier twice, less the old one."""
+    return old[0].lerp(new[0], 2.0), old[1].lerp(new[1], 2.0), old[2].lerp(new[2], 2.0)
 
 
 def _measure(images: Tensor, intensity: Tensor | float) -> Triple:
@@ -146,12 +139,8 @@ def _precondition(gradient: Tensor, level: Level, settings: Settings) -> Tensor:
     u, v = frequencies(gradient)
     edges, values = 4 - 2 * u.cos() - 2 * v.cos(), settings.intensity**2
     prior = settings.penalty * edges + FLOOR_PENALTY * values
-    seen = (
-        DIFFERENCE_CURVATURE
-        * count
-        * level.parallax
-        / (DIFFERENCE_CURVATURE * count + level.parallax)
-    )
+    most = DIFFERENCE_CURVATURE * count
+    seen = most * level.parallax / (most + level.parallax)
     first, second = gradient.unbind(1)
     total, difference = (
         torch.fft.irfft2(

@@ -20,14 +20,14 @@ from torchlr.reflection.filters import resize
 from torchlr.reflection.sampling import two_way
 from torchlr.training import Recipe
 
-LAYERS, PASSES = 8, (10, 7, 3, 1, 1)
+LAYERS, PASSES = 8, (9, 5, 3, 1, 1)
 TRAINING_SHARE = 2 / 3  # the last third of the photographs is left for evaluation
 
 
 def burst(paths: list[Path], seed: int) -> ReflectionScene:
     """A small scene that stands for the coarse levels of a large one, with imperfect warps."""
     random = Random(seed)
-    width = random.choice([104, 104, 120, 136, 200])
+    width = random.choice([96, 96, 104, 112, 176])
     scene = reflection_scene(
         seed,
         (width * 2 // 3, width),
@@ -70,14 +70,16 @@ def recipe(data: Path | None = None) -> Recipe:
     scenes = partial(burst, paths[: round(len(paths) * TRAINING_SHARE)])
     torch.manual_seed(0)
     model = torchlr.CLORD(edge_weights=ConvEdgeWeights(), prior=ConvPrior(), passes=PASSES)
+    net = model.unroll(LAYERS)
+    net.log_gains["stride"].requires_grad_(False)  # longer steps diverge on some bursts
     return Recipe(
-        model=model.unroll(LAYERS),
+        model=net,
         data=Generated(scenes, range(1000, 99_000)),
         validation=Generated(scenes, range(10)),
         loss=loss,
         metrics=scores,
-        steps=600,
-        learning_rate=0.004,
-        gain_learning_rate=0.025,
-        validate_every=100,
+        steps=320,
+        learning_rate=0.005,
+        gain_learning_rate=0.03,
+        validate_every=80,
     )
