@@ -54,7 +54,7 @@ def call(name, item):
 
 
 def describe(title, name, item):
-    yield f"### {title}\n\n`{call(name, item)}`\n\n{markdown(inspect.getdoc(item) or '')}"
+    return f"### {title}\n\n`{call(name, item)}`\n\n{markdown(inspect.getdoc(item) or '')}"
 
 
 def methods(item):
@@ -65,7 +65,8 @@ def methods(item):
 
 
 def solvers_page():
-    ordered = sorted(entries.items(), key=lambda pair: (pair[1].family, pair[0]))
+    named = [(name, entries[name]) for name in torchlr.list_solvers()]
+    ordered = sorted(named, key=lambda pair: pair[1].family)
     table = ["| Name | Family | Choose it | `mask=` | Implicit gradient |", "|---" * 5 + "|"]
     for name, (solver, family) in ordered:
         flags = " | ".join("yes" * bool(flag) for flag in (solver.takes_mask, solver.stationary))
@@ -76,14 +77,15 @@ def solvers_page():
     for family, members in groupby(ordered, lambda pair: pair[1].family):
         yield f"## {family}"
         for name, (solver, _) in members:
-            yield from describe(name, solver.__name__, solver)
+            yield describe(name, solver.__name__, solver)
             if solver.learnable:
                 yield "Learnable gains: " + ", ".join(f"`{n}`" for n in solver.learnable) + "."
 
 
 def public(module):
     for name, item in sorted(vars(module).items()):
-        defined_here = getattr(item, "__module__", "").startswith(module.__name__)
+        home = "torchlr" if module is torchlr.penalties else module.__name__
+        defined_here = getattr(item, "__module__", "").startswith(home)
         if callable(item) and defined_here and not name.startswith("_"):
             yield name, item
 
@@ -97,7 +99,7 @@ def api_page():
     for package, items in sections.items():
         yield f"## {package}"
         for name, item in items:
-            yield from describe(name, name, item)
+            yield describe(name, name, item)
             if inspect.isclass(item):
                 yield from methods(item)
 

@@ -15,6 +15,6 @@ __all__ = [
     "reflection_scene",
     "synthetic_clip",
 ]
-from torchlr.data.matrices import Planted, planted_matrix
 from torchlr.data.folders import BurstFolder, BurstItem, ClipFolder, MatrixFolder, MatrixItem
 from torchlr.data.generated import Generated, collate
+from torchlr.data.matrices import Planted, planted_matrix
