@@ -165,7 +165,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
     others = torchlr.list_solvers() if solvers else ["stream", "median"]
     names = arguments.names or ["offline", *others, *peers]
     methods = {name: method(name, solvers) for name in names}
-    max_side = arguments.max_side or (64 if solvers else None)
+    max_side = arguments.max_side or (80 if solvers else None)
     data, length = CDnetDataset(arguments.data, max_side=max_side), solvers and arguments.frames
     settings = {"version": VERSION, "data": str(data.root), "max_side": max_side, "frames": length}
     store = arguments.out / f"{arguments.comparison}.json"
@@ -197,8 +197,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="*", help="the methods to run (default: all)")
     parser.add_argument("-o", "--out", type=Path, default=Path("runs/foreground-evaluation"))
-    parser.add_argument("--max-side", type=positive_integer, help="default: 64 for solvers")
-    parser.add_argument("--frames", type=positive_integer, default=40, help="per clip, for solvers")
+    parser.add_argument("--max-side", type=positive_integer, help="default: 80 for solvers")
+    parser.add_argument("--frames", type=positive_integer, default=60, help="per clip, for solvers")
     try:
         evaluate(parser.parse_args(argv))
     except (ValueError, OSError) as error:

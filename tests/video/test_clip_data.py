@@ -60,6 +60,11 @@ def test_dataset_cuts_and_reduces_clips(root):
     assert pieces[1].labels.unique().tolist() == [85, 255]
 
 
+def test_region_of_another_size_is_ignored(root):
+    write_image(root / "baseline/road/ROI.bmp", torch.zeros(8, 16).bool())
+    assert (CDnetDataset(root)[0].labels[3] == 255).all()
+
+
 def test_folder_without_clips_is_refused(tmp_path):
     with pytest.raises(ValueError, match="no clip"):
         CDnetDataset(tmp_path)

@@ -208,7 +208,7 @@ def test_gradients_reach_the_frames_the_solver_and_the_refiner():
 
 def test_saved_detector_gives_the_same_result(tmp_path):
     frames, _ = film(street(), crossing(12))
-    net = ForegroundDetector(refiner=Refiner(widths=(4, 8)), bias=1.0).unroll(2).eval()
+    net = ForegroundDetector(refiner=Refiner(widths=(4, 8)), bias=2.0).unroll(2).eval()
     torch.nn.init.normal_(net.refiner.head.weight)
     torchlr.save(net, tmp_path / "net.safetensors")
     again = torchlr.load(tmp_path / "net.safetensors")

@@ -29,7 +29,8 @@ class CDnetDataset(Dataset[LabelledClip]):
     """Every clip under `root` that has `input/inNNNNNN.*` and `groundtruth/gtNNNNNN.*`.
 
     Pixels outside `ROI.bmp`, frames outside `temporalROI.txt` and frames without a mask get the
-    label 85, which `torchlr.metrics.confusion` does not score.
+    label 85, which `torchlr.metrics.confusion` does not score. A `ROI.bmp` of another size than the
+    masks is ignored: CDnet's `traffic` has a damaged one, and its masks mark the region as well.
 
     Args:
         root: One clip's folder, or any folder above clips.
@@ -75,8 +76,9 @@ class CDnetDataset(Dataset[LabelledClip]):
         for frame_labels, number in zip(labels, map(_number, paths), strict=True):
             if number in masks:
                 frame_labels.copy_(_read_labels(masks[number], frames.shape[-2:]))
-        if (clip / "ROI.bmp").exists():
-            outside = _read_labels(clip / "ROI.bmp", frames.shape[-2:]) == 0
+        region = clip / "ROI.bmp"
+        if region.exists() and _size(region) == _size(next(iter(masks.values()))):
+            outside = _read_labels(region, frames.shape[-2:]) == 0
             labels.masked_fill_(outside, OUTSIDE_LABEL)
         name = clip.name if clip == self.root else clip.relative_to(self.root).as_posix()
         return LabelledClip(frames, labels, name)
@@ -105,6 +107,11 @@ def _masks(clip: Path) -> dict[int, Path]:
     if len(limits) != 2:
         raise ValueError(f"{scored} must hold two numbers, the first and last scored frames")
     return {n: path for n, path in masks.items() if int(limits[0]) <= n <= int(limits[1])}
+
+
+def _size(path: Path) -> tuple[int, int]:
+    with Image.open(path) as picture:
+        return picture.size
 
 
 def _read_labels(path: Path, size: torch.Size) -> Tensor:

@@ -122,8 +122,8 @@ def _scenery(dice: Dice, chosen: set[str], points: Tensor) -> Tensor:
         scene = scene.lerp(plain, torch.sigmoid(30 * dice.field(1, 1, (3, 3), (side, side))))
     looked_at = points
     if "leaves" in chosen:
-        cells = dice.randint(6, 30)
-        sway = dice.field(length, 2, (cells, cells), (height, width), dice.uniform(1, 4))
+        boughs = dice.randint(6, 30)
+        sway = dice.field(length, 2, (boughs, boughs), (height, width), dice.uniform(1, 4))
         sway = sway * _region(dice, points) * dice.log_uniform(0.005, 0.03)
         looked_at = points + sway.permute(0, 2, 3, 1)
     frames = _sample(scene, looked_at)

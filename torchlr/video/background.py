@@ -115,6 +115,7 @@ def fit_background(
     even = keys / gain
     contrast = 0.1 + even[:, 0, ::4, ::4].detach().flatten(1).std(1, correction=0).mean() / 2
     plate = clean_plate(even, seen, 0.3 * contrast, rivals=3 * rounds)
+    del even
     start = fitted = plate.picture * gain
     keys = keys if seen is None else start.lerp(keys, seen)
     change = keys - start

@@ -18,8 +18,8 @@ from torchlr.video.refiner import features
 from torchlr.video.result import Detection, FrameDetection, Verdict
 from torchlr.video.watch import LIVE, OFFLINE, Watch
 
-CHUNK = 16
-"""Frames that are processed together."""
+CHUNK, LARGE_CHUNK, LARGE_PIXELS = 16, 8, 2**18
+"""Offline, frames are processed this many at a time; fewer if they are large, to save memory."""
 
 
 class ForegroundDetector(Component):
@@ -32,7 +32,7 @@ class ForegroundDetector(Component):
         solver: A registered name or a solver module. It finds how the scene varies over the key
             frames, once their objects are left out.
         rank: The most modes of variation that are taken from the solver's low-rank part.
-        bias: Added to the log odds. At 2, fainter objects are found, and more that are none.
+        bias: Added to the log odds. Higher finds fainter objects, and more that are none.
         reduction: The work is done on frames reduced by this factor: by default 1 below 135 rows,
             2 at 240, 3 at 480 and 4 at 1080. Lower it for objects of a few pixels.
         memory: Frames older than this are forgotten. An object that stops stays foreground for up
@@ -48,7 +48,7 @@ class ForegroundDetector(Component):
 
     solver: Any = None
     rank: int = 4
-    bias: float = 0.0
+    bias: float = 1.0
     reduction: int | None = None
     memory: int = 1024
     refiner: Component | None = None
@@ -119,10 +119,11 @@ class ForegroundDetector(Component):
         if (first := next(ahead, None)) is None:
             return
         watch, ahead = Watch(self, OFFLINE, first), chain([first], ahead)
+        length = CHUNK if first[0].numel() < LARGE_PIXELS else LARGE_CHUNK
         while True:
             runs, block = [], islice(ahead, min(OFFLINE.period, self.memory))
             with _full_precision(first):
-                while chunk := list(islice(block, CHUNK)):
+                while chunk := list(islice(block, length)):
                     runs += watch.observe(chunk, watch.reduce(chunk))
             if not runs:
                 return
@@ -143,7 +144,7 @@ class ForegroundDetector(Component):
         """The log odds (t, h, w) that each pixel of the evidence is foreground."""
         cues = rule.judge(evidence)
         odds = cues.log_odds if self.refiner is None else self.refiner(features(evidence, cues))
-        return odds + self.bias if self.bias else odds
+        return odds + self.bias
 
 
 def _full_precision(like: Tensor) -> torch.autocast:
@@ -159,7 +160,7 @@ def _checked(frames: Iterable[Any]) -> Iterator[Tensor]:
     """Each frame as floats, copied, since cameras often reuse one buffer."""
     if isinstance(frames, str):
         raise TypeError("frames must hold images; to read a file, pass torchlr.io.Frames(path)")
-    form = None
+    form: tuple[Any, ...] = ()
     for number, frame in enumerate(frames):
         # Floats like the last have their values checked once reduced, which is quicker.
         if not isinstance(frame, Tensor) or (frame.shape, frame.dtype) != form:

@@ -50,9 +50,10 @@ def clean_plate(images: Tensor, seen: Tensor | None, tolerance: Tensor, rivals: 
     """
     with torch.no_grad():
         unrest = _unrest(shrink(images, 2), None if seen is None else shrink(seen, 2))
-        around = blur(dilate(shrink(unrest, 2), 2), 2) + tolerance / 15
+        pooling = 2 if min(size_of(images)) > 72 else 1
+        around = blur(dilate(shrink(unrest, pooling), 2), 2) + tolerance / 15
         calm = (around.amin(0) / around).square().square()
-        weights = enlarge(calm, 4, size_of(images))
+        weights = enlarge(calm, 2 * pooling, size_of(images))
         weights = weights if seen is None else (weights + 1e-6) * seen + 1e-12
         weights = weights / weights.sum(0)
     plate = Candidate((weights * images).sum(0), (shrink(weights, 2) * unrest).sum(0))

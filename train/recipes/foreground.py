@@ -106,7 +106,7 @@ def recipe(data: Path | None = None) -> Recipe:
     unseen, seen = photos[: len(photos) // 10], photos[len(photos) // 10 :]
     scenes = Generated(partial(crops, seen), range(100, 100 + SCENES), cache=True)
     return Recipe(
-        model=ForegroundDetector(refiner=Refiner()).unroll(LAYERS),
+        model=ForegroundDetector(refiner=Refiner(), bias=0.0).unroll(LAYERS),
         data=Generated(partial(item, seen, scenes), range(10**6)),
         validation=Generated(partial(clip, unseen), range(1, 33), cache=True),
         loss=loss,
