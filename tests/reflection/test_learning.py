@@ -98,3 +98,13 @@ def test_fixed_depth_with_given_warps_traces_as_one_graph(scene, warps, trace):
     else:
         traced = torch.export.export(pipeline, (views,)).module()
     torch.testing.assert_close(traced(views), pipeline(views))
+
+
+def test_the_shipped_model_beats_its_untrained_self():
+    scene = reflection_scene(3, (64, 96), motion=5)
+    trained = torchlr.load_pretrained("clord")
+    untrained = torchlr.CLORD(passes=trained.passes).unroll(trained.layers)
+    with torch.no_grad():
+        outs = [net(scene.views, warps=scene[3:5]) for net in (trained, untrained)]
+    after, before = (separation_loss(out, scene.background, scene.reflection) for out in outs)
+    assert after < before

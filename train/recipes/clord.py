@@ -20,7 +20,8 @@ from torchlr.reflection.filters import resize
 from torchlr.reflection.sampling import two_way
 from torchlr.training import Recipe
 
-LAYERS, PASSES = 8, (9, 5, 3, 1, 1)
+LAYERS, PASSES = 8, (30, 7, 3, 1, 1)
+TRAINING_PASSES = (9, 5, 3, 1, 1)  # fewer, to keep each update cheap
 TRAINING_SHARE = 2 / 3  # the last third of the photographs is left for evaluation
 
 
@@ -59,11 +60,6 @@ def scores(net: Any, scene: ReflectionScene) -> dict[str, Tensor]:
     return {name: ncc(getattr(out, name), getattr(scene, name)) for name in scene._fields[1:3]}
 
 
-def loss(net: Any, scene: ReflectionScene) -> Tensor:
-    """The logarithm makes easy and hard scenes count alike."""
-    return torch.stack([(1.002 - score).log() for score in scores(net, scene).values()]).mean()
-
-
 def recipe(data: Path | None = None) -> Recipe:
     """`data` is a folder of photographs; without it the layers are drawn."""
     paths = list_pictures(data) if data else []
@@ -72,6 +68,13 @@ def recipe(data: Path | None = None) -> Recipe:
     model = torchlr.CLORD(edge_weights=ConvEdgeWeights(), prior=ConvPrior(), passes=PASSES)
     net = model.unroll(LAYERS)
     net.log_gains["stride"].requires_grad_(False)  # longer steps diverge on some bursts
+
+    def loss(wrapped: Any, scene: ReflectionScene) -> Tensor:
+        net.passes = TRAINING_PASSES
+        errors = 1.002 - torch.stack(list(scores(wrapped, scene).values()))
+        net.passes = PASSES
+        return errors.log().mean()  # so that easy and hard scenes count alike
+
     return Recipe(
         model=net,
         data=Generated(scenes, range(1000, 99_000)),
