@@ -54,6 +54,7 @@ def test_checkpointing_gives_the_same_gradient(scene, warps):
         return torch.autograd.grad(out.reflection.square().sum(), views)
 
     torch.testing.assert_close(gradient("checkpoint"), gradient("unrolled"))
+    assert torch.cosine_similarity(*gradient("truncated"), *gradient("unrolled")).mean() > 0
 
 
 def test_training_lowers_the_loss_and_survives_saving(scene, warps, tmp_path):

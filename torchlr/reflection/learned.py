@@ -47,7 +47,7 @@ class ConvEdgeWeights(Component):
             (misfit / 1e-4 + 0.1).log() / 2,
             4 * (1 - level.weight.mean(1)),
         ]
-        scores = self.network(torch.cat(features, 1).to(self.network[0].weight)).to(layers)
+        scores = self.network(torch.cat(features, 1).to(next(self.parameters()))).to(layers)
         return (3 * (scores / 3).tanh()).exp()[:, :, None]
 
 
@@ -69,5 +69,5 @@ class ConvPrior(Component):
     def forward(self, layers: Tensor) -> Tensor:
         """Images shaped like the layers, `(batch, 2, c, h, w)`, with the expected gradients."""
         detail = 20 * (layers - blur(layers, 2.0)).transpose(1, 2)
-        expected = self.network(detail.flatten(0, 1).to(self.network[0].weight)).to(layers)
+        expected = self.network(detail.flatten(0, 1).to(next(self.parameters()))).to(layers)
         return expected.reshape(detail.shape).transpose(1, 2) / 20

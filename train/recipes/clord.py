@@ -15,6 +15,7 @@ from torchlr.data.scenes import ReflectionScene
 from torchlr.io import list_pictures, read_image
 from torchlr.metrics import ncc
 from torchlr.ops import FlowWarp, Warp
+from torchlr.ops.flow import size_of
 from torchlr.reflection import ConvEdgeWeights, ConvPrior
 from torchlr.reflection.filters import resize
 from torchlr.reflection.sampling import two_way
@@ -47,7 +48,7 @@ def burst(paths: list[Path], seed: int) -> ReflectionScene:
         flow = warp.flow((width * 2 // 3, width))
         error = pixels * torch.randn((len(flow), 2, 5, 7), generator=generator)
         error[len(flow) // 2] = 0
-        return two_way(flow + resize(error, flow.shape[-2:], "bicubic"))
+        return two_way(flow + resize(error, size_of(flow), "bicubic"))
 
     return scene._replace(
         background_warp=perturbed(scene.background_warp, random.uniform(0, 0.04)),
