@@ -9,7 +9,7 @@ import torchlr
 from torchlr import ForegroundDetector
 from torchlr.data import pictures, synthetic_clip
 from torchlr.metrics import f_measure
-from torchlr.video import Refiner
+from torchlr.video import MaskRefiner
 from torchlr.video.memory import CAPACITY
 from torchlr.video.watch import LIVE, Watch
 
@@ -198,7 +198,7 @@ def test_other_solvers_plug_in(solver):
 
 def test_gradients_reach_the_frames_the_solver_and_the_refiner():
     clip = synthetic_clip(["illumination", "jitter"], length=16, size=(40, 48))
-    net = ForegroundDetector(refiner=Refiner(widths=(4, 8))).unroll(3)
+    net = ForegroundDetector(refiner=MaskRefiner(widths=(4, 8))).unroll(3)
     frames = clip.frames.requires_grad_()
     torchlr.losses.mask_loss(net(frames).probability, clip.mask).backward()
     for gradient in (frames.grad, net.solver.log_gains["penalty"].grad, net.refiner.head.bias.grad):
@@ -208,7 +208,7 @@ def test_gradients_reach_the_frames_the_solver_and_the_refiner():
 
 def test_saved_detector_gives_the_same_result(tmp_path):
     frames, _ = film(street(), crossing(12))
-    net = ForegroundDetector(refiner=Refiner(widths=(4, 8)), bias=2.0).unroll(2).eval()
+    net = ForegroundDetector(refiner=MaskRefiner(widths=(4, 8)), bias=2.0).unroll(2).eval()
     torch.nn.init.normal_(net.refiner.head.weight)
     torchlr.save(net, tmp_path / "net.safetensors")
     again = torchlr.load(tmp_path / "net.safetensors")

@@ -37,7 +37,7 @@ class ForegroundDetector(Component):
             2 at 240, 3 at 480 and 4 at 1080. Lower it for objects of a few pixels.
         memory: Frames older than this are forgotten. An object that stops stays foreground for up
             to so long.
-        refiner: A network that corrects the log odds, such as `torchlr.video.Refiner`.
+        refiner: A network that corrects the log odds, such as `torchlr.video.MaskRefiner`.
 
     >>> from torchlr.data import synthetic_clip
     >>> clip = synthetic_clip(length=24, size=(60, 80))

@@ -46,7 +46,7 @@ def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> n
     return nn.Sequential(layer, nn.ReLU(inplace=True))
 
 
-class Refiner(Component):
+class MaskRefiner(Component):
     """A U-Net from `features` (t, 12, h, w) to log odds (t, h, w). Untrained, it changes nothing.
 
     Args:
@@ -55,7 +55,7 @@ class Refiner(Component):
             rule err in different places, so on scenes unlike the training data their mean wins.
 
     >>> evidence = torch.randn(2, FEATURES, 30, 40)
-    >>> torch.equal(Refiner()(evidence), evidence[:, 0] * ODDS_SCALE)
+    >>> torch.equal(MaskRefiner()(evidence), evidence[:, 0] * ODDS_SCALE)
     True
     """
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torchlr import ForegroundDetector, io, losses, metrics
 from torchlr.data import CHALLENGES, Generated, synthetic_clip
 from torchlr.training import Recipe
-from torchlr.video import Refiner, rule
+from torchlr.video import MaskRefiner, rule
 from torchlr.video.refiner import features
 from torchlr.video.watch import LIVE, OFFLINE, Watch
 
@@ -106,7 +106,7 @@ def recipe(data: Path | None = None) -> Recipe:
     unseen, seen = photos[: len(photos) // 10], photos[len(photos) // 10 :]
     scenes = Generated(partial(crops, seen), range(100, 100 + SCENES), cache=True)
     return Recipe(
-        model=ForegroundDetector(refiner=Refiner(), bias=0.0).unroll(LAYERS),
+        model=ForegroundDetector(refiner=MaskRefiner(), bias=0.0).unroll(LAYERS),
         data=Generated(partial(item, seen, scenes), range(10**6)),
         validation=Generated(partial(clip, unseen), range(1, 33), cache=True),
         loss=loss,
