@@ -33,6 +33,9 @@ class Component(nn.Module):
         for field in dataclasses.fields(cls):
             if field.name in vars(cls):
                 delattr(cls, field.name)  # a default left on the class would hide a submodule
+        taken = Component.known.get(cls.saved_name(), cls)
+        if taken.__module__ != cls.__module__ and cls.__module__.startswith("torchlr."):
+            raise TypeError(f"saved files could not tell {cls} from {taken}")
         Component.known[cls.saved_name()] = cls
 
     def __new__(cls, *args: Any, **options: Any) -> Self:

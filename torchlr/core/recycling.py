@@ -5,6 +5,7 @@ costs several times the arithmetic. This mode gives big elementwise results and 
 temporary as `out=`, so that each solver's mathematics is written once, without buffers.
 """
 
+import math
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -50,10 +51,14 @@ class _Recycler(TorchFunctionMode):
     ) -> Any:
         if func in _WITH_OUT and not kwargs and (shape := _large_result(func, args)):
             return _WITH_OUT[func](*args, out=self._take(shape, args[0].dtype))
+        if func is Tensor.new_empty and not kwargs and args[0].is_cpu:
+            shape = args[1] if isinstance(args[1], tuple | list) else args[1:]
+            if math.prod(shape) >= _LARGE:
+                return self._take(shape, args[0].dtype)
         return func(*args, **(kwargs or {}))
 
     def _take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = torch.Size(shape).numel() * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize
         fits = (i for i, b in enumerate(self.spare) if size <= len(b) - _ALIGNMENT < 2 * size)
         index = next(fits, None)
         block = np.empty(size + _ALIGNMENT, np.uint8) if index is None else self.spare.pop(index)
@@ -65,7 +70,7 @@ class _Recycler(TorchFunctionMode):
 
 def _give_back(owner: weakref.ref, block: np.ndarray) -> None:
     if recycler := owner():
-        recycler.spare.append(block)
+        recycler.spare.insert(0, block)  # the last freed is the likeliest to be in the cache
 
 
 def _large_result(func: Callable, args: tuple) -> tuple[int, ...] | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlr.ops import random
-from torchlr.ops.linalg import divide, gram, norm, peak, product, wide_gram, widen
+from torchlr.ops.linalg import divide, gram, norm, peak, product, row_tiles, wide_gram, widen
 from torchlr.ops.modes import eager
 
 Shrink = Callable[[Tensor], Tensor]
@@ -60,7 +60,8 @@ def complete(tall: Tensor, warm: Spectrum | None = None) -> tuple[Tensor, Tensor
         # columns, so that float32 keeps the small singular values.
         basis = torch.linalg.qr(widen(warm.vectors)).Q
         size = widen(warm.values[..., :1, None]).clamp_min(1e-30)
-        square = widen(gram(product(tall, (basis / size).to(tall)))) * size**2
+        turn = (basis / size).to(tall)
+        square = sum(widen(gram(product(tile, turn))) for tile in row_tiles(tall)) * size**2
         values, rotation = _from_gram(square)
         vectors = basis @ rotation
     else:

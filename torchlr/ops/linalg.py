@@ -1,5 +1,7 @@
 """Linear algebra whose values and gradients stay finite on zero and rank-deficient input."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -10,7 +12,7 @@ from torchlr.ops.modes import differentiating, eager
 
 Dims = int | tuple[int, ...]
 MATRIX = (-2, -1)
-_TILE_ENTRIES = 2**19
+_TILE_ENTRIES = 2**20
 _STRIPS = 16
 
 
@@ -76,6 +78,18 @@ def product(tall: Tensor, small: Tensor) -> Tensor:
         return tall @ small.mT.contiguous().mT  # MKL is several times as fast on long columns
     if small.shape[:-2] != tall.shape[:-2] or not _suits_convolution(tall, small.shape[-1]):
         return tall @ small
+    shape = (*tall.shape[:-1], small.shape[-1])
+    if differentiating(tall) or differentiating(small) or math.prod(shape) < 2 * _TILE_ENTRIES:
+        return _convolve(tall, small)
+    # A convolution takes no `out=`, and a fresh large result costs more than its arithmetic.
+    result = tall.new_empty(shape)
+    places = row_tiles(result)
+    for place, tile in zip(places, tall.split(places[0].shape[-2], -2), strict=True):
+        place.copy_(_convolve(tile, small))
+    return result
+
+
+def _convolve(tall: Tensor, small: Tensor) -> Tensor:
     kernel = small.mT.reshape(small.shape[-1], -1, 1, 1)
     picture = tall.reshape(1, 1, *tall.shape[-2:]).permute(0, 3, 1, 2)
     # The stride is idle on a picture one row high, but selects oneDNN on one thread too.
@@ -96,10 +110,15 @@ def gram(tall: Tensor) -> Tensor:
     return kernel.reshape(size, size) + rest.mT @ rest
 
 
+def row_tiles(tall: Tensor) -> tuple[Tensor, ...]:
+    """`tall` in about equal bands that fit the CPU's cache."""
+    count = tall.shape[-2] * tall.shape[-1] // _TILE_ENTRIES + 1 if eager() and tall.is_cpu else 1
+    return tall.chunk(count, -2)
+
+
 def wide_gram(tall: Tensor) -> Tensor:
     """`tall.mT @ tall` summed in float64, which keeps every singular value of float32 data."""
-    rows = max(_TILE_ENTRIES // tall.shape[-1], 1) if eager() and tall.is_cpu else tall.shape[-2]
-    tiles = map(widen, tall.split(rows, -2))
+    tiles = map(widen, row_tiles(tall))
     total = gram(next(tiles))
     for tile in tiles:
         total = total + gram(tile)
