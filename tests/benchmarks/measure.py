@@ -22,7 +22,7 @@ class Job(NamedTuple):
     traffic: object = None
 
 
-def best_time(work, budget=2.0):
+def best_time(work, budget=1.0):
     """The shortest of up to five runs; at least two unless one is long."""
     times = []
     while len(times) < 5 and sum(times) < (budget if len(times) > 1 else 2 * budget):

@@ -152,7 +152,7 @@ def groups(folder):
             for label, shape in (SHAPES | {"batch": (256, 64, 64)}).items()
         },
         "gradients": {
-            mode: case(train_step, "ialm", (144, 176), 100, 30, mode)
+            mode: case(train_step, "ialm", (180, 240), 200, 30, mode)
             for mode in ("unrolled", "checkpoint", "truncated", "implicit")
         },
         "reflection": {str(size): case(separate, size) for size in sizes}

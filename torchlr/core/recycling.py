@@ -9,6 +9,7 @@ import math
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -22,19 +23,25 @@ from torchlr.core import trees
 _LARGE = 2**20  # entries
 _ALIGNMENT = 64
 _NAMES = (
-    "abs", "add", "addcdiv", "addcmul", "clamp", "clamp_min", "div", "exp", "lerp", "matmul",
-    "maximum", "minimum", "mul", "neg", "reciprocal", "rsqrt", "sigmoid", "sign", "sqrt", "square",
-    "sub",
+    "abs", "add", "addcdiv", "addcmul", "baddbmm", "clamp", "clamp_min", "div", "exp", "lerp",
+    "matmul", "maximum", "minimum", "mul", "neg", "reciprocal", "rsqrt", "sigmoid", "sign", "sqrt",
+    "square", "sub",
 )  # fmt: skip
 _WITH_OUT: dict[Callable, Callable] = {
     getattr(owner, name): getattr(torch, name) for name in _NAMES for owner in (torch, Tensor)
-} | {torch.nn.functional.softshrink: torch.ops.aten.softshrink.out}
+} | {
+    torch.nn.functional.softshrink: torch.ops.aten.softshrink.out,
+    torch.ops.aten.hardtanh_backward: lambda *args, out: torch.ops.aten.hardtanh_backward(
+        *args, grad_input=out
+    ),
+}
+_active = ContextVar("recycling", default=False)
 
 
 def recycling(tree: Any) -> AbstractContextManager:
     """The context for a loop over the tensors in `tree`; it does nothing where it would not pay."""
     pays = ops.eager() and any(x.is_cpu and x.numel() >= _LARGE for x in trees.tensors(tree))
-    return _Recycler() if pays else nullcontext()
+    return _Recycler() if pays and not _active.get() else nullcontext()
 
 
 class _Recycler(TorchFunctionMode):
@@ -42,20 +49,26 @@ class _Recycler(TorchFunctionMode):
         super().__init__()
         self.spare: list[np.ndarray] = []
 
+    def __enter__(self) -> None:
+        _active.set(True)
+        super().__enter__()
+
     def __exit__(self, *exception: Any) -> None:
+        _active.set(False)
         self.spare.clear()
         super().__exit__(*exception)
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if func in _WITH_OUT and not kwargs and (shape := _large_result(func, args)):
-            return _WITH_OUT[func](*args, out=self._take(shape, args[0].dtype))
+        kwargs = kwargs or {}
+        if func in _WITH_OUT and (shape := _large_result(func, args, kwargs)):
+            return _WITH_OUT[func](*args, **kwargs, out=self._take(shape, args[0].dtype))
         if func is Tensor.new_empty and not kwargs and args[0].is_cpu:
             shape = args[1] if isinstance(args[1], tuple | list) else args[1:]
             if math.prod(shape) >= _LARGE:
                 return self._take(shape, args[0].dtype)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
     def _take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -73,14 +86,15 @@ def _give_back(owner: weakref.ref, block: np.ndarray) -> None:
         recycler.spare.insert(0, block)  # the last freed is the likeliest to be in the cache
 
 
-def _large_result(func: Callable, args: tuple) -> tuple[int, ...] | None:
+def _large_result(func: Callable, args: tuple, kwargs: dict) -> tuple[int, ...] | None:
     """The result's shape, if it is large and `out=` would change nothing else about it."""
-    first, operands = args[0], [x for x in args if isinstance(x, Tensor)]
-    if not isinstance(first, Tensor):
+    if kwargs.keys() - {"alpha", "value"} or not isinstance(first := args[0], Tensor):
         return None
-    if _WITH_OUT[func] is torch.matmul:
-        plain = first.dim() >= 2 and args[1].dim() >= 2 and first.shape[:-2] == args[1].shape[:-2]
-        shape = torch.Size((*first.shape[:-1], args[1].shape[-1])) if plain else torch.Size()
+    operands = [x for x in args if isinstance(x, Tensor)]
+    if _WITH_OUT[func] in (torch.matmul, torch.baddbmm):
+        left, right = args[-2:]
+        plain = min(left.dim(), right.dim()) >= 2 and left.shape[:-2] == right.shape[:-2]
+        shape = torch.Size((*left.shape[:-1], right.shape[-1]) if plain else ())
     else:
         largest = max(operands, key=Tensor.numel)
         plain = largest.numel() >= _LARGE and largest.is_contiguous()

@@ -9,6 +9,7 @@ from torchlr import ops
 from torchlr.core import registry, trees
 from torchlr.core.loop import Callback, Iterative, Run
 from torchlr.core.problem import Problem, checked_matrix, pose
+from torchlr.core.recycling import recycling
 
 _COPIES, _COPIES_PER_LAYER = 12, 4  # arrays of the matrix's size that a typical solver holds
 
@@ -137,10 +138,10 @@ class Solver(Iterative):
         matrix = checked_matrix(matrix, _COPIES + _COPIES_PER_LAYER * kept_layers)
         with torch.autocast(matrix.device.type, enabled=False):
             problem = pose(matrix, mask, frame_shape, ops.random.seed_from(generator))
-            problem = problem._replace(setup=self.prepare(problem))
-            run = self.solve(
-                problem, state, keep_iterates=keep_iterates, progress=progress, callback=callback
-            )
+            watch = {"keep_iterates": keep_iterates, "progress": progress, "callback": callback}
+            with recycling(problem):
+                problem = problem._replace(setup=self.prepare(problem))
+                run = self.solve(problem, state, **watch)
             return self.result(matrix, problem, run, _sketch(problem))
 
     def result(self, matrix: Tensor, problem: Problem, run: Run, sketch: Tensor) -> Decomposition:
