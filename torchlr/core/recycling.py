@@ -21,7 +21,6 @@ from torchlr import ops
 from torchlr.core import trees
 
 _LARGE = 2**20  # entries
-_ALIGNMENT = 64
 _NAMES = (
     "abs", "add", "addcdiv", "addcmul", "baddbmm", "clamp", "clamp_min", "div", "exp", "lerp",
     "matmul", "maximum", "minimum", "mul", "neg", "reciprocal", "rsqrt", "sigmoid", "sign", "sqrt",
@@ -65,17 +64,20 @@ class _Recycler(TorchFunctionMode):
         if func in _WITH_OUT and (shape := _large_result(func, args, kwargs)):
             return _WITH_OUT[func](*args, **kwargs, out=self._take(shape, args[0].dtype))
         if func is Tensor.new_empty and not kwargs and args[0].is_cpu:
-            shape = args[1] if isinstance(args[1], tuple | list) else args[1:]
-            if math.prod(shape) >= _LARGE:
-                return self._take(shape, args[0].dtype)
+            sizes = tuple(args[1]) if isinstance(args[1], tuple | list) else args[1:]
+            if math.prod(sizes) >= _LARGE:
+                return self._take(sizes, args[0].dtype)
         return func(*args, **kwargs)
 
     def _take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        fits = (i for i, b in enumerate(self.spare) if size <= len(b) - _ALIGNMENT < 2 * size)
+        fits = (i for i, b in enumerate(self.spare) if size <= len(b) < 2 * size)
         index = next(fits, None)
-        block = np.empty(size + _ALIGNMENT, np.uint8) if index is None else self.spare.pop(index)
-        lease = block[-block.ctypes.data % _ALIGNMENT :][:size]
+        if index is None:
+            block = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
+        else:
+            block = self.spare.pop(index)
+        lease = block[:size]
         # The tensor's storage holds the lease, which so dies with the last view of it.
         weakref.finalize(lease, _give_back, weakref.ref(self), block)
         return torch.frombuffer(lease, dtype=dtype).view(shape).detach()

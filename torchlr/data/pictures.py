@@ -75,10 +75,10 @@ def street(size: Size, random: Random) -> Tensor:
         for _ in range(24):
             dx, dy = random.gauss(0, 0.05), random.gauss(0, 0.01)
             canvas.blob(x + dx, y + dy, between(0.01, 0.04), (255, 255, 255, 80), 0.6)
-    for level, colour in ((0.22, (105, 125, 165)), (0.32, (70, 115, 105))):
+    for level, haze in ((0.22, (105, 125, 165)), (0.32, (70, 115, 105))):
         ridge = fractal_noise((1, 160), random)[0].tolist()
         outline = [(canvas.width * i / 159, level + 0.16 * y) for i, y in enumerate(ridge)]
-        canvas.polygon([*outline, (canvas.width, 1), (0, 1)], colour)
+        canvas.polygon([*outline, (canvas.width, 1), (0, 1)], haze)
     canvas.box(0, 0.76, canvas.width, 0.24, (75, 70, 68))
     for _ in range(int(500 * canvas.width)):
         y, colour = between(0.76, 1), canvas.colour((0.04, 0.14), (0.05, 0.3), (0.35, 0.8))
