@@ -17,6 +17,7 @@ from torchlr.ops.linalg import (
     pseudo_inverse,
     spectral_norm,
     sqrt,
+    unwiden,
     widen,
 )
 from torchlr.ops.modes import differentiating, eager

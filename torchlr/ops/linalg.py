@@ -17,8 +17,14 @@ _STRIPS = 16
 
 
 def widen(small: Tensor) -> Tensor:
-    """`small` in float64, on the CPU if its device has no float64. Undo with `.to(original)`."""
+    """`small` in float64, on the CPU if its device has no float64. Undo with `unwiden`."""
     return (small.cpu() if small.device.type == "mps" else small).double()
+
+
+def unwiden(wide: Tensor, like: Tensor) -> Tensor:
+    """What `widen` made, back in `like`'s precision and on its device."""
+    # In two steps, since the gradient of `.to(like)` would become float64 before it left MPS.
+    return wide.to(like.dtype).to(like.device)
 
 
 def identity(size: int, like: Tensor) -> Tensor:
@@ -141,7 +147,7 @@ def cholesky(symmetric: Tensor, precision: torch.dtype | None = None) -> Tensor:
 def inverse(symmetric: Tensor) -> Tensor:
     """The inverse of a small positive semi-definite matrix, with the ridge of `cholesky`."""
     root = _triangular_inverse(cholesky(symmetric))
-    return (root.mT @ root).to(symmetric)
+    return unwiden(root.mT @ root, symmetric)
 
 
 def _triangular_inverse(lower: Tensor) -> Tensor:
@@ -154,7 +160,7 @@ def _whitening(tall: Tensor) -> Tensor:
     energy = square.diagonal(dim1=-2, dim2=-1)
     damping = (4 * torch.finfo(tall.dtype).eps) ** 2 * energy.amax(-1, keepdim=True)
     factor = cholesky(square + damping[..., None] * identity(square.shape[-1], square))
-    return _triangular_inverse(factor).mT.to(tall)
+    return unwiden(_triangular_inverse(factor).mT, tall)
 
 
 def orthonormalize(tall: Tensor) -> Tensor:

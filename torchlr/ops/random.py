@@ -28,7 +28,8 @@ _opaque.register_fake(lambda law, shape, key: torch.empty(shape, dtype=torch.flo
 
 def _draw(law: str, shape: tuple[int, ...], like: Tensor, key: tuple[int, ...]) -> Tensor:
     generate = _opaque if torch.compiler.is_dynamo_compiling() else _generate
-    return generate(law, list(shape), [len(key), *key]).to(like)
+    values = generate(law, list(shape), [len(key), *key]).to(like.dtype)
+    return values.to(like.device, non_blocking=like.is_cuda)  # or each layer would wait for it
 
 
 def normal(shape: tuple[int, ...], like: Tensor, *key: int) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from torchlr.ops import decompose
 from torchlr.ops.decompose import Shrink, Spectrum
-from torchlr.ops.linalg import divide, product, widen
+from torchlr.ops.linalg import divide, product, unwiden, widen
 from torchlr.ops.modes import differentiating
 from torchlr.ops.prox import Threshold
 
@@ -121,10 +121,10 @@ def _shrink_tall(tall: Tensor, shrink: Shrink, warm: Spectrum | None) -> tuple[T
     if tracked:
         weighted = weighted + vectors @ (differences * change)
     if width < size:
-        result = product(product(tall, weighted.to(tall)), vectors.mT.to(tall))
+        result = product(product(tall, unwiden(weighted, tall)), vectors.mT.to(tall))
     else:
-        result = product(tall, (weighted @ vectors.mT).to(tall))
-    return result, Spectrum(shrunk.to(tall), F.pad(vectors.to(tall), (0, size - width)))
+        result = product(tall, unwiden(weighted @ vectors.mT, tall))
+    return result, Spectrum(unwiden(shrunk, tall), F.pad(vectors.to(tall), (0, size - width)))
 
 
 def soft_shrinkage(threshold: Threshold) -> Shrink:
@@ -189,5 +189,5 @@ def truncated_svd(matrix: Tensor, rank: int | None = None) -> tuple[Tensor, Tens
         values, change = _perturb(matrix, values, vectors)
         vectors = vectors[..., :rank] - vectors @ (inverse_gaps * change)[..., :rank]
     values, vectors = (values * resolved)[..., :rank], vectors[..., :rank]
-    left = product(matrix, divide(vectors, values[..., None, :]).to(matrix))
-    return left, values.to(matrix), vectors.to(matrix)
+    left = product(matrix, unwiden(divide(vectors, values[..., None, :]), matrix))
+    return left, unwiden(values, matrix), unwiden(vectors, matrix)

@@ -39,7 +39,7 @@ def _draw_rows(
     count, mean = old.shape[-2], old.mean(-2, keepdim=True)
     scatter = ops.gram(old - mean) + 2 * count / (count + 2) * mean.mT @ mean
     prior = (count + 1) * ops.inverse(scatter + setup.size * ops.identity(old.shape[-1], old))
-    pull = count / (count + 2) * mean @ prior + normal @ ops.cholesky(prior).mT.to(old)
+    pull = count / (count + 2) * mean @ prior + normal @ ops.unwiden(ops.cholesky(prior).mT, old)
     covariances = inverses(weighted_sums(weights, outer_products(other)) + prior[:, None])
     return apply_each(covariances, (other.mT @ target.mT).mT + pull) * setup.active
 

@@ -99,12 +99,14 @@ class DECOLOR(Solver):
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         background = problem.observed(1 - state.support)
         low_rank, right, shrinkage = state.low_rank, state.right, state.shrinkage / 2
+        gain = ops.widen(problem.constant(1) * layer.gain("shrinkage"))
 
         def shrink(values: Tensor) -> Tensor:
             values = values[:, None]
-            surplus = torch.arange(values.shape[-1], device=values.device) == problem.setup.rank
+            rank = ops.widen(problem.setup.rank)
+            surplus = torch.arange(values.shape[-1], device=values.device) == rank
             alpha = (values * surplus).sum(-1, keepdim=True).maximum(ops.widen(shrinkage))
-            return (values - alpha * layer.gain("shrinkage")).relu()[:, 0]
+            return (values - alpha * gain).relu()[:, 0]
 
         for _ in range(_IMPUTATIONS):
             filled = low_rank.lerp(problem.matrix, background)

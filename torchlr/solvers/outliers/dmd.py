@@ -48,7 +48,7 @@ class DMD(ClosedForm):
         course, leap = slow @ coordinates[..., :1], slow @ dynamics
         while course.shape[-1] < count:
             course, leap = torch.cat([course, leap @ course], -1), leap @ leap
-        return left @ course[..., :count].to(left)
+        return left @ ops.unwiden(course[..., :count], left)
 
 
 def _projector_near_one(square: Tensor, radius: float) -> Tensor:

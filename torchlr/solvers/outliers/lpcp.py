@@ -102,7 +102,7 @@ class LPCP(Solver):
         cross = wide_gram(cleaned) if whole else ops.widen(atoms).mT @ ops.widen(cleaned)
         gram = self._atoms(problem, cross)
         inverse = ops.inverse(gram + penalty * ops.identity(gram.shape[-1], gram))
-        fit, pull = (inverse @ cross).to(cleaned), (penalty * inverse).to(cleaned)
+        fit, pull = ops.unwiden(inverse @ cross, cleaned), ops.unwiden(penalty * inverse, cleaned)
 
         coefficients, bregman = state.coefficients, state.bregman
         alpha = _SHRINKAGE * self.locality / problem.columns**0.5

@@ -146,7 +146,10 @@ def _best_shift(pictures: Tensor, backgrounds: Tensor) -> Tensor:
     )
     pair = slopes / (slopes.square().sum(2, keepdim=True) + 1e-4).sqrt()
     height, width = pair.shape[-2:]
-    y, x = ((torch.arange(n).to(pair) + n // 2) % n - n // 2 for n in (height, width))
+    y, x = (
+        (torch.arange(n, device=pair.device).to(pair) + n // 2) % n - n // 2
+        for n in (height, width)
+    )
     seen, known = torch.fft.rfft2(pair)
     scores = torch.fft.irfft2((seen * known.conj()).sum((1, 2)), s=(height, width))
     near = (y.abs()[:, None] < height / 4) & (x.abs() < width / 4)

@@ -37,7 +37,7 @@ class Spectral(Entrywise):
 
     def value(self, x: Tensor, context: Context = ALONE) -> Tensor:
         values = ops.widen(ops.truncated_svd(x)[1])
-        return self.cost(values, _per_matrix(self.level_in(context))).sum(-1).to(x)
+        return ops.unwiden(self.cost(values, _per_matrix(self.level_in(context))).sum(-1), x)
 
     def prox(self, x: Tensor, threshold: Threshold, context: Context = ALONE) -> Tensor:
         return ops.shrink_spectrum(x, self.shrinkage(threshold, context))[0]
