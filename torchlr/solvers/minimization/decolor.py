@@ -100,10 +100,10 @@ class DECOLOR(Solver):
         background = problem.observed(1 - state.support)
         low_rank, right, shrinkage = state.low_rank, state.right, state.shrinkage / 2
         gain = ops.widen(problem.constant(1) * layer.gain("shrinkage"))
+        rank = ops.widen(problem.constant(1) * problem.setup.rank)
 
         def shrink(values: Tensor) -> Tensor:
             values = values[:, None]
-            rank = ops.widen(problem.setup.rank)
             surplus = torch.arange(values.shape[-1], device=values.device) == rank
             alpha = (values * surplus).sum(-1, keepdim=True).maximum(ops.widen(shrinkage))
             return (values - alpha * gain).relu()[:, 0]
