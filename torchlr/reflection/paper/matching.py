@@ -51,7 +51,8 @@ def update_warp(
             pairs = match_features(features[reference], features[view])
             if other is not None:
                 pairs = pairs[~moves_with(pairs, other[view].flow(size))]
-            if warp := fit_warp(pairs, size):
+            # RANSAC branches on values throughout, and draws other samples on each device.
+            if warp := fit_warp(pairs.cpu(), size):
                 warps[view], matched[view] = warp.to(images), True
         return FlowWarp.stack(warps, size), torch.tensor(matched, device=images.device)
 
