@@ -4,17 +4,15 @@ import copy
 import dataclasses
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
-from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 from torchlr import ops
 from torchlr.core import implicit, trees
+from torchlr.core.checkpoints import in_halves
 from torchlr.core.component import Component
 from torchlr.core.recycling import recycling
 
@@ -92,9 +90,9 @@ class Iterative(Component):
         """What `tolerance` bounds: one relative value per batch item, in any shape."""
         raise NotImplementedError
 
-    def dual_residual(self, problem: Any, before: Any, after: Any) -> Tensor:
+    def dual_residual(self, problem: Any, before: Any, after: Any) -> Tensor | None:
         """The distance from optimality, for methods whose `residual` only measures feasibility."""
-        return self.residual(problem, before, after)
+        return None
 
     def pin(self, problem: Any, state: Any) -> Any:
         """`state` with any schedule, such as a growing penalty, held at a moderate value."""
@@ -202,10 +200,14 @@ class Iterative(Component):
         state = implicit.attach(stationary_step, run.state, self.tolerance, terms)
         return run._replace(state=state)
 
-    def _report(self, problem: Any, before: Any, after: Any, number: int) -> Run:
+    def _residual(self, problem: Any, before: Any, after: Any) -> Tensor:
         with torch.no_grad():
-            residual = self.residual(problem, before, after).detach().flatten()
-            dual = self.dual_residual(problem, before, after).detach().flatten()
+            return self.residual(problem, before, after).detach().flatten()
+
+    def _report(self, problem: Any, before: Any, after: Any, residual: Tensor, number: int) -> Run:
+        with torch.no_grad():
+            dual = self.dual_residual(problem, before, after)
+        dual = residual if dual is None else dual.detach().flatten()
         iterations = torch.full_like(residual, number + 1, dtype=torch.long)
         return Run(after, iterations, residual < self.tolerance, residual, dual)
 
@@ -215,29 +217,31 @@ class Iterative(Component):
             raise RuntimeError("stopping early depends on values: trace or vmap .unroll(k) instead")
         finished: list[Run] = []
         leavers: list[Tensor] = []
-        like = trees.tensors(state)[0]
-        active = torch.arange(len(like), device=like.device)
+        active: Tensor | None = None
 
         def whole(run: Run) -> Run:
-            order = torch.cat([*leavers, active]).argsort()
-            return trees.joined([*finished, run], order) if finished else run
+            if active is None:
+                return run
+            return trees.joined([*finished, run], torch.cat([*leavers, active]).argsort())
 
         for number in range(limit):
             before, state = state, self.step(problem, state, Layer(number, {}))
-            with torch.no_grad():
-                going = self.residual(problem, before, state).flatten() >= self.tolerance
+            residual = self._residual(problem, before, state)
+            going = residual >= self.tolerance
             remaining = int(going.sum()) if number + 1 < limit else 0
-            if watcher is not None:
-                watcher(number, whole(self._report(problem, before, state, number)))
+            if watcher is not None or remaining == 0:
+                run = whole(self._report(problem, before, state, residual, number))
+                if watcher is not None:
+                    watcher(number, run)
             if remaining == 0:
                 break
             if remaining < len(going):
-                finished.append(
-                    self._report(*trees.select((problem, before, state), ~going), number)
-                )
+                active = torch.arange(len(going), device=going.device) if active is None else active
+                done = trees.select((problem, before, state, residual), ~going)
+                finished.append(self._report(*done, number))
                 leavers.append(active[~going])
                 problem, state, active = trees.select((problem, state, active), going)
-        return whole(self._report(problem, before, state, number))
+        return run
 
     def _pass_through(
         self, problem: Any, state: Any, layers: list[Layer], watcher: Callable | None
@@ -250,36 +254,18 @@ class Iterative(Component):
                 with torch.no_grad() if layer.number < first_tracked else nullcontext():
                     before, state = state, self.step(problem, state, layer)
                 if watcher is not None or layer.number == len(layers) - 1:
-                    runs.append(self._report(problem, before, state, layer.number))
+                    residual = self._residual(problem, before, state)
+                    runs.append(self._report(problem, before, state, residual, layer.number))
             return state, runs
 
         if self.backward == "checkpoint" and torch.is_grad_enabled():
-            passes = [partial(_in_halves, advance, segment=layers)]
-        else:
-            passes = [partial(advance, segment=[layer]) for layer in layers]
-        number = 0
-        for through in passes:
-            state, runs = through(state)
+            runs = in_halves(advance, state, layers)[1]
             if watcher is not None:
-                for run in runs:
+                for number, run in enumerate(runs):
                     watcher(number, run)
-                    number += 1
+        else:
+            for layer in layers:
+                state, runs = advance(state, [layer])
+                if watcher is not None:
+                    watcher(layer.number, runs[0])
         return runs[-1]
-
-
-def _in_halves(advance: Callable, state: Any, segment: list[Layer]) -> tuple[Any, list[Run]]:
-    """Checkpoints within checkpoints: one level would keep too many states to save much."""
-    if len(segment) <= 2:
-        return advance(state, segment)
-    leaves, structure = tree_flatten(state)
-
-    # An outer checkpoint frees only the tensors that an inner one takes as plain arguments.
-    def through(half: list[Layer], *leaves: Any) -> tuple[Any, list[Run]]:
-        return _in_halves(advance, tree_unflatten(leaves, structure), half)
-
-    runs: list[Run] = []
-    for half in (segment[: len(segment) // 2], segment[len(segment) // 2 :]):
-        state, more = checkpoint(through, half, *leaves, use_reentrant=False)
-        leaves = tree_flatten(state)[0]
-        runs = runs + more
-    return state, runs
