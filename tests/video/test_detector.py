@@ -14,6 +14,7 @@ from torchlr.video.memory import CAPACITY
 from torchlr.video.watch import LIVE, Watch
 
 SIZE = (60, 80)
+FIELDS = "background", "foreground", "probability", "mask"
 
 
 @cache
@@ -116,8 +117,32 @@ def test_scan_equals_a_call_across_blocks():
     frames, _ = film(street(), crossing(70))
     detector = ForegroundDetector(memory=32)
     whole, results = detector(frames), list(detector.scan(frames))
-    for name, part in whole._asdict().items():
+    for name, part in zip(FIELDS, whole, strict=True):
         assert torch.allclose(torch.stack([getattr(r, name) for r in results]), part, atol=1e-6)
+
+
+@pytest.mark.parametrize("call", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("read", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_fields_are_as_at_the_call_wherever_they_are_read(call, read):
+    frames = film(street(), crossing(18))[0].requires_grad_()
+    with call():
+        early, late = ForegroundDetector()(frames), ForegroundDetector()(frames)
+        expected = tuple(early)
+    with read(), torch.autocast("cpu", torch.bfloat16):
+        found = tuple(late)
+    assert all(map(torch.equal, found, expected))
+    assert [x.requires_grad for x in found[:3]] == [call is torch.enable_grad] * 3
+
+
+@pytest.mark.parametrize("form", [torch.Tensor.clone, lambda x: x.movedim(1, -1).numpy()])
+def test_reused_buffer_cannot_spoil_a_result(form):
+    frames, _ = film(street(), crossing(18))
+    expected, buffer = ForegroundDetector()(frames).background, form(frames)
+    out = ForegroundDetector()(buffer)
+    buffer[5] = 0.5
+    assert torch.equal(out.background, expected)
+    with pytest.raises(RuntimeError, match="changed"):
+        out.foreground  # noqa: B018
 
 
 @pytest.mark.parametrize("latency", [1, 32])
@@ -206,9 +231,11 @@ def test_gradients_reach_the_frames_the_solver_and_the_refiner():
         assert gradient.any()
 
 
-def test_saved_detector_gives_the_same_result(tmp_path):
+@pytest.mark.parametrize("context", [False, True])
+def test_saved_detector_gives_the_same_result(tmp_path, context):
     frames, _ = film(street(), crossing(12))
-    net = ForegroundDetector(refiner=MaskRefiner(widths=(4, 8)), bias=2.0).unroll(2).eval()
+    refiner = MaskRefiner(widths=(4, 8), context=context)
+    net = ForegroundDetector(refiner=refiner, bias=2.0).unroll(2).eval()
     torch.nn.init.normal_(net.refiner.head.weight)
     torchlr.save(net, tmp_path / "net.safetensors")
     again = torchlr.load(tmp_path / "net.safetensors")

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from torchlr.data import synthetic_clip
+from torchlr.ops.warp import AffineWarp
 from torchlr.video import background, camera, colour, filters
 
 
@@ -11,7 +12,7 @@ def images():
     return torch.rand(2, 3, 12, 18, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("factor", [2, 3])
+@pytest.mark.parametrize("factor", [2, 3, 6])
 def test_filters_equal_torch(images, factor):
     size = 12 * factor, 18 * factor
     large = F.interpolate(images, size, mode="bilinear")
@@ -58,9 +59,20 @@ def test_zoom_and_roll_are_recovered_to_a_fraction_of_a_pixel():
     scene = synthetic_clip(length=1, size=(60, 80)).background.mean(1, keepdim=True)
     step = torch.tensor([[0.994, 0.002, 0.003], [-0.002, 0.994, 0], [0, 0, 1]])
     inverses = torch.stack([step.matrix_power(t) for t in range(32)])
-    frames = camera.warp(scene.expand(32, -1, -1, -1), inverses, (60, 80), "bicubic")[0]
+    frames = AffineWarp(inverses, (60, 80)).to_layer(scene, "bicubic")
     poses, _ = camera.follow(frames, None)
     assert 40 * camera.displacement(poses @ inverses).max() < 0.5
+
+
+@pytest.mark.parametrize("size", [(12, 18), (7, 30)])
+def test_affine_warp_equals_torch_and_its_own_flow_at_any_output_size(images, size):
+    matrix = torch.tensor([[0.9, 0.2, 0.31], [-0.1, 1.1, 0.02], [0, 0, 1]]).expand(2, 3, 3)
+    grid = F.affine_grid(matrix[:, :2], [2, 3, *size], align_corners=False)
+    expected = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    affine = AffineWarp(matrix, size)
+    for warp in (affine, affine.dense()):
+        assert torch.allclose(warp.to_layer(images, size=size), expected, atol=1e-5)
+        assert torch.equal(warp.valid()[:, 0], grid.abs().amax(-1) <= 1)
 
 
 def test_still_camera_has_equal_poses_behind_a_large_object():

@@ -24,26 +24,43 @@ def extent(size: Size, like: Tensor) -> Tensor:
     return like.new_tensor(size[::-1]).view(2, 1, 1)
 
 
+def unit_grid(size: Size, like: Tensor) -> Tensor:
+    """``pixel_grid`` in coordinates that run from -1 to 1 across the frame."""
+    return (pixel_grid(size, like) + 0.5) * (2 / extent(size, like)) - 1
+
+
+def read(image: Tensor, points: Tensor, mode: str = "bilinear") -> Tensor:
+    """``image`` ``(..., c, h, w)`` at ``points`` ``(..., 2, H, W)``, given as in ``unit_grid``.
+
+    Leading axes broadcast. Beyond the frame the border repeats.
+    """
+    batch = image.shape[:-3]
+    if batch != points.shape[:-3]:
+        batch = torch.broadcast_shapes(batch, points.shape[:-3])
+    sampled = grid_sample(
+        image.expand(*batch, -1, -1, -1).reshape(-1, *image.shape[-3:]),
+        points.expand(*batch, -1, -1, -1).reshape(-1, *points.shape[-3:]).permute(0, 2, 3, 1),
+        mode,
+        padding_mode="border",
+        align_corners=False,
+    )
+    return sampled.view(*batch, *sampled.shape[1:])
+
+
 def sample(image: Tensor, flow: Tensor, mode: str = "bilinear") -> Tensor:
     """``image`` ``(..., c, h, w)`` read at each pixel plus its ``flow``; leading axes broadcast.
 
-    Beyond the frame the border repeats. Where the flow is zero, the result equals the image.
+    The result has the size of the flow, whose frame spans the image's. Beyond the frame the border
+    repeats. Where a flow of the image's size is zero, the result equals the image.
 
     >>> half_right = torch.tensor([0.5, 0.0]).view(2, 1, 1).expand(2, 1, 4)
     >>> sample(torch.arange(4.0).view(1, 1, 4), half_right)
     tensor([[[0.5000, 1.5000, 2.5000, 3.0000]]])
     """
-    size, flow = size_of(image), flow.to(image.dtype)
-    batch = torch.broadcast_shapes(image.shape[:-3], flow.shape[:-3])
-    step = 2 / extent(size, flow)
-    grid = torch.addcmul((pixel_grid(size, flow) + 0.5) * step - 1, flow, step)
-    sampled = grid_sample(
-        image.expand(*batch, -1, -1, -1).reshape(-1, *image.shape[-3:]),
-        grid.expand(*batch, -1, -1, -1).reshape(-1, 2, *size).permute(0, 2, 3, 1),
-        mode,
-        padding_mode="border",
-        align_corners=False,
-    ).view(*batch, *image.shape[-3:])
+    size, flow = size_of(flow), flow.to(image.dtype)
+    sampled = read(image, torch.addcmul(unit_grid(size, flow), flow, 2 / extent(size, flow)), mode)
+    if size != size_of(image):
+        return sampled
     # Normalised coordinates are rounded. Undo that where nothing moves, keeping the derivatives.
     still = (flow[..., :1, :, :] == 0) & (flow[..., 1:, :, :] == 0)
     return torch.addcmul(sampled, image.detach() - sampled.detach(), still.to(image.dtype))

@@ -15,9 +15,11 @@ from torchlr.ops.flow import (
     invert_flow,
     lands_inside,
     pixel_grid,
+    read,
     resize_flow,
     sample,
     size_of,
+    unit_grid,
 )
 
 SPLINE_LATTICE = 96
@@ -56,15 +58,18 @@ class Warp(ABC):
     def inverse(self) -> Self:
         """The warp with layer and views exchanged."""
 
-    def to_layer(self, views: Tensor, mode: str = "bilinear") -> Tensor:
-        """Align views ``(..., n, c, h, w)`` with the layer: T in the CLORD paper."""
-        return sample(views, self.flow(size_of(views)), mode)
+    def to_layer(self, views: Tensor, mode: str = "bilinear", size: Size | None = None) -> Tensor:
+        """Align views ``(..., n, c, h, w)`` with the layer: T in the CLORD paper.
 
-    def to_views(self, layer: Tensor, mode: str = "bilinear") -> Tensor:
+        The result has the views' height and width, unless ``size`` gives others.
+        """
+        return sample(views, self.flow(size or size_of(views)), mode)
+
+    def to_views(self, layer: Tensor, mode: str = "bilinear", size: Size | None = None) -> Tensor:
         """Show a layer ``(..., c, h, w)``, or one per view, as ``(..., n, c, h, w)``: T'."""
         if layer.ndim < len(self.shape) + 3:
             layer = layer.unsqueeze(-4)
-        return self.inverse().to_layer(layer, mode)
+        return self.inverse().to_layer(layer, mode, size)
 
     def valid(self, size: Size | None = None) -> Tensor:
         """Which of the layer's pixels each view shows, as booleans ``(..., n, 1, h, w)``.
@@ -183,6 +188,51 @@ class HomographyWarp(Warp):
 
     def inverse(self) -> Self:
         return replace(self, matrix=torch.linalg.inv(self.matrix))
+
+
+@dataclass(frozen=True, eq=False)
+class AffineWarp(Warp):
+    """Shift, zoom, roll and shear. It is the quickest kind to apply, since it needs no flow.
+
+    Args:
+        matrix: ``(..., n, 3, 3)``, from the layer's (x, y, 1) to the view's, in coordinates that
+            run from -1 to 1 across each frame. Its last row is (0, 0, 1).
+        size: the default height and width of its flow.
+
+    >>> mirror = AffineWarp(torch.tensor([-1.0, 1, 1]).diag()[None], (1, 4))
+    >>> mirror.to_layer(torch.arange(4.0).view(1, 1, 1, 4), size=(1, 2))
+    tensor([[[[2.5000, 0.5000]]]])
+    """
+
+    matrix: Tensor
+    size: Size
+
+    def __post_init__(self) -> None:
+        if self.matrix.shape[-2:] != (3, 3):
+            raise ValueError(f"affine maps are (..., n, 3, 3), not {tuple(self.matrix.shape)}")
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.matrix.shape[:-2]
+
+    def _targets(self, size: Size) -> Tensor:
+        x, y, shift = self.matrix[..., :2, :, None, None].unbind(-3)
+        down, across = (torch.arange(1 - n, n, 2, dtype=x.dtype, device=x.device) / n for n in size)
+        return shift.addcmul(x, across) + y * down[:, None]
+
+    def flow(self, size: Size | None = None) -> Tensor:
+        size = size or self.size
+        return (self._targets(size) - unit_grid(size, self.matrix)) * extent(size, self.matrix) / 2
+
+    def inverse(self) -> Self:
+        return replace(self, matrix=torch.linalg.inv(self.matrix))
+
+    def to_layer(self, views: Tensor, mode: str = "bilinear", size: Size | None = None) -> Tensor:
+        return read(views, self._targets(size or size_of(views)).to(views.dtype), mode)
+
+    def valid(self, size: Size | None = None) -> Tensor:
+        across, down = self._targets(size or self.size).detach().abs_().split(1, -3)
+        return across.maximum(down) <= 1
 
 
 @dataclass(frozen=True, eq=False)

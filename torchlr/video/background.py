@@ -30,11 +30,25 @@ class Noise(NamedTuple):
         variance: (2, h, w), of each pixel's brightness and colour.
         crowding: (1, h, w), the share of the key frames in which an object hid the pixel.
         contrast: (), the scene's range of brightness, which sets the scale of any threshold.
+        range: (2, h, w), how far down and up its brightness strays at times, objects included.
     """
 
     variance: Tensor
     crowding: Tensor
     contrast: Tensor
+    range: Tensor
+
+
+class Lighting(NamedTuple):
+    """All that sets the backgrounds of some frames apart.
+
+    Attributes:
+        mixture: (t, r), the weights of the modes.
+        gain: (t, 1, h / 8, w / 8), the light that they leave unexplained.
+    """
+
+    mixture: Tensor
+    gain: Tensor
 
 
 class Background(NamedTuple):
@@ -51,10 +65,19 @@ class Background(NamedTuple):
     stiffness: Tensor
     noise: Noise
 
-    def explain(self, images: Tensor, seen: Tensor | None) -> Tensor:
-        """The background of images (t, c, h, w), from the pixels where `seen` is 1."""
-        background = _add_mixture(self.mean, self._mixture(images, seen), self.modes)
-        return background * _local_light(images, background, seen)
+    def explain(self, images: Tensor, seen: Tensor | None) -> Lighting:
+        """The lighting of images (t, c, h, w), from the pixels where `seen` is 1."""
+        mixture = self._mixture(images, seen)
+        grid = (..., slice(1), slice(None, None, 4), slice(None, None, 4))
+        expected = _add_mixture(self.mean[grid], mixture, self.modes[grid])
+        return Lighting(
+            mixture, _local_light(images[grid], expected, None if seen is None else seen[grid])
+        )
+
+    def under(self, lighting: Lighting) -> Tensor:
+        """The backgrounds (t, c, h, w) of frames with this lighting."""
+        background = _add_mixture(self.mean, lighting.mixture, self.modes)
+        return background.mul_(enlarge(lighting.gain, 8, size_of(background)))
 
     def _mixture(self, images: Tensor, seen: Tensor | None) -> Tensor:
         """Robust least squares on a grid of pixels, (t, r)."""
@@ -80,17 +103,17 @@ class Background(NamedTuple):
 
 def _add_mixture(base: Tensor, weights: Tensor, images: Tensor) -> Tensor:
     """`base` plus weighted sums (t, c, h, w) of images (r, c, h, w)."""
-    return base.flatten(-3).addmm(weights, images.flatten(1)).view(-1, *images.shape[1:])
+    return (weights @ images.flatten(1)).view(-1, *images.shape[1:]).add_(base)
 
 
 def _local_light(images: Tensor, background: Tensor, seen: Tensor | None) -> Tensor:
     """A smooth gain for what the modes have not met yet, such as the shadow of a new cloud."""
-    level = background[:, :1, ::4, ::4].clamp_min(0) + 0.05
-    change = (images[:, :1, ::4, ::4] + 0.05) / level - 1
+    level = background.clamp_min(0) + 0.05
+    change = (images + 0.05) / level - 1
     weights = (level / (1 + (change.detach() / 0.12).square())).square()
-    weights = weights if seen is None else weights * seen[..., ::4, ::4]
+    weights = weights if seen is None else weights * seen
     sums = blur(shrink(torch.cat([weights * change, weights], 1), 2), 4)
-    return enlarge(1 + sums[:, :1] / (sums[:, 1:] + 0.01), 8, size_of(images))
+    return 1 + sums[:, :1] / (sums[:, 1:] + 0.01)
 
 
 def fit_background(
@@ -147,8 +170,16 @@ def fit_background(
     if seen is not None:
         variance = variance + SLIP * energy((dilate(mean) - erode(mean))[None])[0]
     shown = len(keys) if seen is None else seen.sum(0)
-    noise = Noise(variance, (shown - empty.sum(0)) / (shown + 1e-3), contrast)
+    noise = Noise(variance, (shown - empty.sum(0)) / (shown + 1e-3), contrast, _range(keys, fitted))
     return Background(mean, torch.cat([camera, patterns[1:]]), stiffness, noise), empty
+
+
+@torch.no_grad()
+def _range(keys: Tensor, fitted: Tensor) -> Tensor:
+    """The second lowest and second highest error of brightness, among a dozen key frames."""
+    some = slice(None, None, -(-len(keys) // 12))
+    errors = keys[some, 0] - fitted[some, 0]
+    return blur(torch.stack([ranked(errors, i % len(errors)) for i in (1, -2)]), 1)
 
 
 def _first_variance(squares: Tensor, seen: Tensor | None, plate: Candidate) -> Tensor:
@@ -178,7 +209,7 @@ def _courses(variation: Tensor, count: int) -> Tensor:
     leading = slice(len(rows) - count, None)
     # One power step from the eigenvectors: their value, with a gradient that needs no gap.
     courses = gram @ vectors[:, leading] / (values[leading] + 1e-8)
-    return courses.to(rows) * len(rows) ** 0.5
+    return ops.unwiden(courses, rows) * len(rows) ** 0.5
 
 
 def _regress(courses: Tensor, images: Tensor, weights: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Follow a camera that shakes, pans or zooms.
 
-A pose is a homography (3, 3) from the scene to a frame. Its coordinates run from -1 to 1 across
+A pose is an affine map (3, 3) from the scene to a frame. Its coordinates run from -1 to 1 across
 the frame, so that one pose serves every resolution.
 """
 
@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchlr.ops.flow import Size, size_of
+from torchlr.ops.flow import Size, read, size_of, unit_grid
+from torchlr.ops.warp import AffineWarp
 from torchlr.video.filters import blur, median, shrink
 
 COARSEST_SIDE = 12
@@ -31,31 +32,15 @@ def identity(like: Tensor) -> Tensor:
     return torch.eye(3, dtype=like.dtype, device=like.device).expand(len(like), 3, 3)
 
 
-def _points(size: Size, like: Tensor) -> Tensor:
-    """Homogeneous coordinates (3, h * w) of the pixels' centres."""
-    y, x = ((torch.arange(n).to(like) + 0.5) * 2 / n - 1 for n in size)
-    return F.pad(torch.stack(torch.meshgrid(x, y, indexing="xy")).flatten(1), (0, 0, 0, 1), value=1)
-
-
-def _project(poses: Tensor, points: Tensor) -> Tensor:
-    moved = poses @ points
-    return moved[:, :2] / moved[:, 2:].clamp_min(1e-3)
-
-
-def warp(
-    images: Tensor, poses: Tensor, size: Size, mode: str = "bilinear"
-) -> tuple[Tensor, Tensor]:
-    """Images (t, c, h, w) read where `poses` take each pixel of `size`; and 1 where inside."""
-    grid = _project(poses, _points(size, images)).unflatten(2, size)
-    sampled = F.grid_sample(images, grid.permute(0, 2, 3, 1), mode, "border", align_corners=False)
-    reach = grid.abs()
-    return sampled, (1 - reach[:, :1].maximum(reach[:, 1:])).sign().relu()
+def _aligned(images: Tensor, poses: Tensor) -> tuple[Tensor, Tensor]:
+    """Images (t, c, h, w) brought back from their poses, and 1 where they show the scene."""
+    warp = AffineWarp(poses, size_of(images))
+    return warp.to_layer(images), warp.valid().to(images)
 
 
 def displacement(poses: Tensor) -> Tensor:
     """How far each pose moves the frame's corners at most, in half-frames."""
-    corners = poses.new_tensor([[-1, 1, -1, 1], [-1, -1, 1, 1], [1, 1, 1, 1]])
-    return (_project(poses, corners) - corners[:2]).abs().amax((1, 2))
+    return (poses - identity(poses)).abs().sum(2).amax(1)
 
 
 def _outline(images: Tensor) -> Tensor:
@@ -64,25 +49,30 @@ def _outline(images: Tensor) -> Tensor:
     return (detail / (detail.abs().mean((-2, -1), keepdim=True) + 1e-3)).tanh()
 
 
-def _jacobian(reference: Tensor) -> Tensor:
-    """Derivatives (n, 6, pixels) of a reference by the entries of an affine motion."""
-    height, width = size_of(reference)
-    down, across = torch.gradient(reference, spacing=(2 / height, 2 / width), dim=(-2, -1))
-    slopes = torch.stack([across, down], 1).flatten(3)
-    return (slopes * _points((height, width), reference)).flatten(1, 2)
-
-
-def _step(seen: Tensor, reference: Tensor, jacobian: Tensor, inside: Tensor) -> Tensor:
-    """One robust Gauss-Newton step: the poses to compose with, (t, 3, 3)."""
-    error = (seen - reference).flatten(1)
-    spread = 1.5 * error.abs().mean(1, keepdim=True) + 0.05
-    weights = (1 + (error / spread).square()).square().reciprocal() * inside
-    weighted = jacobian * weights[:, None]
-    normal = weighted @ jacobian.mT
-    damping = 1e-3 * normal.diagonal(dim1=1, dim2=2).mean(1, keepdim=True) + 1
-    normal = normal + torch.diag_embed(damping.expand(-1, 6))
-    change = torch.linalg.solve(normal, (weighted * error[:, None]).sum(2))
-    return identity(seen) - F.pad(change.view(-1, 2, 3).clamp(-0.1, 0.1), (0, 0, 0, 1))
+def _descend(images: Tensor, target: Tensor, poses: Tensor, enough: float) -> Tensor:
+    """Robust Gauss-Newton steps, until they are below `enough` pixels."""
+    size = height, width = size_of(target)
+    down, across = torch.gradient(target[0], spacing=(2 / height, 2 / width), dim=(-2, -1))
+    places = F.pad(unit_grid(size, target), (0, 0, 0, 0, 0, 1), value=1)
+    points, slopes, wanted = (x.flatten(1) for x in (places, torch.cat([across, down]), target))
+    jacobian = (slopes[:, None] * points).flatten(0, 1)
+    pairs = (jacobian[:, None] * jacobian).flatten(0, 1)
+    unit = torch.eye(6, dtype=target.dtype, device=target.device)
+    for _ in range(8):
+        moved = poses[:, :2] @ points
+        error = read(images, moved[:, :, None]).flatten(1) - wanted
+        spread = 1.5 * error.abs().mean(1, keepdim=True) + 0.05
+        inside = (1 - torch.maximum(*moved.abs().unbind(1))).sign_().relu_()
+        weights = inside / (error / spread).square_().add_(1).square_()
+        normal = weights @ pairs.T
+        damping = 1e-3 * normal[:, ::7].mean(1).view(-1, 1, 1) + 1
+        right = (weights * error) @ jacobian.T
+        change = torch.linalg.solve(normal.view(-1, 6, 6).addcmul(damping, unit), right)
+        change = change.view(-1, 2, 3).clamp(-0.1, 0.1)
+        poses = poses.baddbmm(poses[..., :2], change, alpha=-1)
+        if float(change.abs().sum(2).max()) * max(size) / 2 < enough:
+            break
+    return poses
 
 
 def align(images: Tensor, reference: Tensor, poses: Tensor) -> Tensor:
@@ -90,16 +80,10 @@ def align(images: Tensor, reference: Tensor, poses: Tensor) -> Tensor:
 
     This is inverse-compositional Lucas-Kanade, from coarse to fine.
     """
+    both = torch.cat([reference, images])
     for factor in (2, 1):
-        size = images.shape[-2] // factor, images.shape[-1] // factor
-        moving, target = (_outline(_resize(x, size)) for x in (images, reference))
-        jacobian = _jacobian(target)
-        for _ in range(8):
-            seen, inside = warp(moving, poses, size)
-            step = _step(seen, target, jacobian, inside.flatten(1))
-            poses = poses @ step
-            if displacement(step).max() * max(size) / 2 < STILL_PIXELS / 4 * factor:
-                break
+        outlines = _outline(_resize(both, (both.shape[-2] // factor, both.shape[-1] // factor)))
+        poses = _descend(outlines[1:], outlines[:1], poses, STILL_PIXELS / 4 * factor)
     return poses
 
 
@@ -126,7 +110,7 @@ def _gain(outlines: Tensor, reference: Tensor, poses: Tensor) -> Tensor:
 
     An object or a wave can drag an alignment with it, but then the fit worsens elsewhere.
     """
-    seen, inside = warp(outlines, poses, size_of(outlines))
+    seen, inside = _aligned(outlines, poses)
     still, moved, unrelated = (
         _cells((x - reference).square() * inside) for x in (outlines, seen, 0 * seen)
     )
@@ -172,7 +156,7 @@ def follow(images: Tensor, anchor: Anchor | None) -> tuple[Tensor, Anchor]:
 
 def _locate(outlines: Tensor, images: Tensor, anchor: Anchor) -> Tensor:
     """Poses from the anchor to the images, searched around the last one."""
-    expected = warp(_outline(anchor.picture), anchor.last.inverse()[None], size_of(images))[0]
+    expected = AffineWarp(anchor.last[None], size_of(images)).to_views(_outline(anchor.picture))
     return align(images, anchor.picture, _shifts(outlines, expected) @ anchor.last)
 
 
@@ -195,15 +179,15 @@ def _track(images: Tensor, anchor: Anchor) -> tuple[Tensor, Anchor]:
     (picture, pose, last), size, outlines = anchor, size_of(images), _outline(images)
     poses = _locate(outlines, images, anchor)
     # A frame that could not be aligned keeps the pose of the last one that could.
-    found = _pinned(warp(outlines, poses, size)[0], _outline(picture)) > 0.05
+    found = _pinned(AffineWarp(poses, size).to_layer(outlines), _outline(picture)) > 0.05
     source = (torch.arange(1, len(images) + 1, device=found.device) * found).cummax(0).values
     poses = torch.cat([last[None], poses])[source]
     onward = poses @ poses[-1].inverse()
     rests = displacement(onward).max() * max(size) / 2 < STILL_PIXELS
     if (rests and len(images) > 1) or displacement(poses[-1:]) > REACH:
-        picture = median(images[-1:].lerp(*warp(images, onward, size)))[None]
+        picture = median(images[-1:].lerp(*_aligned(images, onward)))[None]
         return poses @ pose, Anchor(picture, poses[-1] @ pose, identity(images)[0])
-    picture = picture.lerp(median(picture.lerp(*warp(images, poses, size))), RENEWAL)
+    picture = picture.lerp(median(picture.lerp(*_aligned(images, poses))), RENEWAL)
     return poses @ pose, Anchor(picture, pose, poses[-1])
 
 

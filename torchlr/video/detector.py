@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, Self
 
@@ -10,16 +10,13 @@ import torch
 from torch import Tensor
 
 from torchlr.core import Component, Solver
-from torchlr.core.images import as_image, as_images
 from torchlr.core.limits import require_memory
 from torchlr.solvers import get_solver
 from torchlr.video import rule
+from torchlr.video.frames import Frame, copies, whole_clip
 from torchlr.video.refiner import features
-from torchlr.video.result import Detection, FrameDetection, Verdict
-from torchlr.video.watch import LIVE, OFFLINE, Watch
-
-CHUNK, LARGE_CHUNK, LARGE_PIXELS = 16, 8, 2**18
-"""Offline, frames are processed this many at a time; fewer if they are large, to save memory."""
+from torchlr.video.result import Detection, FrameDetection, Verdict, full_precision
+from torchlr.video.watch import LARGE_CHUNK, LIVE, OFFLINE, Watch
 
 
 class ForegroundDetector(Component):
@@ -70,16 +67,10 @@ class ForegroundDetector(Component):
     def forward(self, frames: Any) -> Detection:
         """Split frames (t, c, h, w), grey or RGB, using the later ones as well as the earlier."""
         if isinstance(frames, Tensor):
-            require_memory(20 * frames.numel(), "use scan, which holds few frames", frames.device)
-        frames = as_images(frames, "frames")
-        _check_channels(frames[0])
-        single = frames.unbind()
-        parts = [
-            (verdict.background(), verdict.probability(), verdict.mask)
-            for _, verdict in self._look_ahead(iter(single), iter(single))
-        ]
-        background, probability, mask = map(torch.cat, zip(*parts, strict=True))
-        return Detection(background, frames - background, probability, mask)
+            require_memory(frames.numel(), "use scan, which holds few frames", frames.device)
+        frames = whole_clip(frames)
+        runs = self._look_ahead(iter(frames), iter(frames))
+        return Detection(frames, [verdict for _, verdicts in runs for verdict in verdicts])
 
     @torch.no_grad()
     def scan(self, frames: Iterable[Any]) -> Iterator[FrameDetection]:
@@ -89,8 +80,9 @@ class ForegroundDetector(Component):
         """
         if isinstance(frames, Iterator):
             raise TypeError("scan reads its frames twice, which an iterator cannot do; use stream")
-        for chunk, verdict in self._look_ahead(_checked(frames), _checked(frames)):
-            yield from (FrameDetection(frame, verdict, i) for i, frame in enumerate(chunk))
+        ahead, behind = copies(frames, LARGE_CHUNK), copies(frames, LARGE_CHUNK)
+        for chunk, verdicts in self._look_ahead(ahead, behind):
+            yield from _one_by_one(chunk, verdicts)
 
     @torch.no_grad()
     def stream(self, frames: Iterable[Any], latency: int = 32) -> Iterator[FrameDetection]:
@@ -100,30 +92,24 @@ class ForegroundDetector(Component):
         """
         if latency < 1:
             raise ValueError(f"latency must be at least 1 frame, not {latency}")
-        source, watch = _checked(frames), None
+        source, watch = copies(frames, latency), None
         while chunk := list(islice(source, latency)):
             watch = watch or Watch(self, LIVE, chunk[0])
-            with _full_precision(chunk[0]):
-                small, first = watch.reduce(chunk), watch.count
-                runs = watch.observe(chunk, small)
-            for run in runs:
-                span = slice(run.start - first, run.start - first + len(run.poses))
-                with _full_precision(chunk[0]):
-                    verdict = watch.judge(run, chunk[span], small[span])
-                yield from (FrameDetection(f, verdict, i) for i, f in enumerate(chunk[span]))
+            with full_precision(watch.device):
+                verdicts = watch.observe_and_judge(chunk)
+            yield from _one_by_one(chunk, verdicts)
 
     def _look_ahead(
-        self, ahead: Iterator[Tensor], behind: Iterator[Tensor]
-    ) -> Iterator[tuple[Sequence[Tensor], Verdict]]:
+        self, ahead: Iterator[Frame], behind: Iterator[Frame]
+    ) -> Iterator[tuple[list[Frame], list[Verdict]]]:
         """Observe many frames from `ahead`, then judge the same frames from `behind`."""
         if (first := next(ahead, None)) is None:
             return
         watch, ahead = Watch(self, OFFLINE, first), chain([first], ahead)
-        length = CHUNK if first[0].numel() < LARGE_PIXELS else LARGE_CHUNK
         while True:
             runs, block = [], islice(ahead, min(OFFLINE.period, self.memory))
-            with _full_precision(first):
-                while chunk := list(islice(block, length)):
+            with full_precision(watch.device):
+                while chunk := list(islice(block, watch.chunk)):
                     runs += watch.observe(chunk, watch.reduce(chunk))
             if not runs:
                 return
@@ -131,9 +117,9 @@ class ForegroundDetector(Component):
                 chunk = list(islice(behind, len(run.poses)))
                 if len(chunk) < len(run.poses):
                     raise ValueError("frames ended early on their second reading; use stream")
-                with _full_precision(first):
-                    verdict = watch.judge(run, chunk, watch.reduce(chunk))
-                yield chunk, verdict
+                with full_precision(watch.device):
+                    verdicts = watch.judge(run, chunk, watch.reduce(chunk))
+                yield chunk, verdicts
 
     def decompose(self, images: Tensor) -> Tensor:
         """The solver's low-rank part of grey images (k, h, w)."""
@@ -143,30 +129,15 @@ class ForegroundDetector(Component):
     def log_odds(self, evidence: rule.Evidence) -> Tensor:
         """The log odds (t, h, w) that each pixel of the evidence is foreground."""
         cues = rule.judge(evidence)
-        odds = cues.log_odds if self.refiner is None else self.refiner(features(evidence, cues))
-        return odds + self.bias
+        if self.refiner is None:
+            return cues.log_odds + self.bias
+        maps = features(evidence, cues, getattr(self.refiner, "context", False))
+        return self.refiner(maps) + self.bias
 
 
-def _full_precision(like: Tensor) -> torch.autocast:
-    return torch.autocast(like.device.type, enabled=False)
-
-
-def _check_channels(frame: Tensor) -> None:
-    if len(frame) not in (1, 3):
-        raise ValueError(f"frames must be grey or RGB, but have {len(frame)} channels")
-
-
-def _checked(frames: Iterable[Any]) -> Iterator[Tensor]:
-    """Each frame as floats, copied, since cameras often reuse one buffer."""
-    if isinstance(frames, str):
-        raise TypeError("frames must hold images; to read a file, pass torchlr.io.Frames(path)")
-    form: tuple[Any, ...] = ()
-    for number, frame in enumerate(frames):
-        # Floats like the last have their values checked once reduced, which is quicker.
-        if not isinstance(frame, Tensor) or (frame.shape, frame.dtype) != form:
-            frame = as_image(frame, f"frame {number}")
-            _check_channels(frame)
-            form = form or (frame.shape, frame.dtype)
-            if frame.shape != form[0]:
-                raise ValueError(f"frame {number} is {tuple(frame.shape)}, after {tuple(form[0])}")
-        yield frame.to(form[1], memory_format=torch.contiguous_format, copy=True)
+def _one_by_one(frames: list[Frame], verdicts: list[Verdict]) -> Iterator[FrameDetection]:
+    """Empties both lists as it goes, so that their memory can serve the next frames."""
+    while verdicts:
+        verdict = verdicts.pop(0)
+        for index in range(len(verdict.mask)):
+            yield FrameDetection(frames.pop(0), verdict, index)

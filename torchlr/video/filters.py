@@ -1,4 +1,4 @@
-"""Cheap spatial filters on stacks of images (..., h, w).
+"""Cheap spatial filters on images (h, w), and on stacks of them with one or two more axes.
 
 They are written with slices, which on a CPU beat torch's pooling and resizing three to tenfold.
 """
@@ -35,32 +35,22 @@ def shrink(images: Tensor, factor: int) -> Tensor:
 
 def enlarge(images: Tensor, factor: int, size: Size) -> Tensor:
     """Interpolate what `shrink` made from images of `size` back to that size."""
-    while factor % 2 == 0:
-        padded, factor = _extend(images, (1, 1, 1, 1)), factor // 2
-        # A complex tensor interleaves two real ones several times as fast as `stack` does.
-        wide = torch.view_as_real(torch.complex(*_halves(padded, -1))).flatten(-2)
-        images = torch.stack(_halves(wide, -2), -2).flatten(-3, -2)
-    if factor > 1:
-        large = F.interpolate(_as_channels(images), scale_factor=float(factor), mode="bilinear")
-        images = large.view(*images.shape[:-2], *large.shape[-2:])
-    return images[..., : size[0], : size[1]]
-
-
-def _neighbours(padded: Tensor, dim: int) -> list[Tensor]:
-    return [padded.narrow(dim, start, padded.shape[dim] - 2) for start in range(3)]
-
-
-def _halves(padded: Tensor, dim: int) -> list[Tensor]:
-    """The values a quarter of a pixel before and after each pixel's centre."""
-    before, centre, after = _neighbours(padded, dim)
-    return [centre.lerp(before, 0.25), centre.lerp(after, 0.25)]
+    if factor == 1:
+        return images
+    rows = _extend(images, (0, 0, 1, 1)).reshape(1, -1, images.shape[-1])
+    wide = F.interpolate(rows, scale_factor=float(factor), mode="linear")[..., : size[1]]
+    wide = wide.view(*images.shape[:-2], -1, 1, size[1])
+    shares = images.new_tensor([[(row + (factor + 1) % 2 / 2) / factor] for row in range(factor)])
+    large = wide[..., :-1, :, :].addcmul(wide.diff(dim=-3), shares).flatten(-3, -2)
+    return large.narrow(-2, (factor + 1) // 2, size[0])
 
 
 def blur(images: Tensor, radius: int) -> Tensor:
     """A binomial filter, close to a Gaussian of variance `radius` / 2."""
     images = _extend(images, (radius,) * 4)
     for dim in (-2, -1) * radius:
-        before, centre, after = _neighbours(images, dim)
+        length = images.shape[dim] - 2
+        before, centre, after = (images.narrow(dim, start, length) for start in range(3))
         images = (before + after).add_(centre, alpha=2)
     return images.mul_(16.0**-radius)
 
@@ -84,6 +74,14 @@ def _extreme(images: Tensor, radius: int, pick: Callable[[Tensor, Tensor], Tenso
             images = pick(images.narrow(dim, 0, length), images.narrow(dim, step, length))
             covered += step
     return images
+
+
+def neighbours(frames: Tensor) -> tuple[Tensor, Tensor]:
+    """The frame before each frame and the one after; at either end, the one that there is."""
+    if len(frames) == 1:
+        return frames, frames
+    around = torch.cat([frames[1:2], frames, frames[-2:-1]])
+    return around[:-2], around[2:]
 
 
 def median(stack: Tensor) -> Tensor:
@@ -131,10 +129,7 @@ def label_regions(mask: Tensor) -> Tensor:
             return labels
 
 
-def _as_channels(images: Tensor) -> Tensor:
-    return images.reshape(1, -1, *images.shape[-2:])
-
-
 def _extend(images: Tensor, margins: tuple[int, ...]) -> Tensor:
-    padded = F.pad(_as_channels(images), margins, mode="replicate")
-    return padded.view(*images.shape[:-2], *padded.shape[-2:])
+    if images.ndim == 2:
+        return _extend(images[None], margins)[0]
+    return F.pad(images, margins, mode="replicate")

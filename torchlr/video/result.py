@@ -1,29 +1,20 @@
 """What a foreground detector returns."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain, islice
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from torchlr.core.limits import require_memory
 from torchlr.ops.flow import size_of
+from torchlr.video.background import Lighting
 from torchlr.video.filters import enlarge
+from torchlr.video.frames import Frame, fingerprint, floats
 from torchlr.video.scene import Scene
-
-
-class Detection(NamedTuple):
-    """A clip split into its background and the objects in front of it.
-
-    Attributes:
-        background: (t, c, h, w), each frame without its objects.
-        foreground: (t, c, h, w), the frames less their background.
-        probability: (t, h, w), that a pixel belongs to an object. It is differentiable.
-        mask: (t, h, w) bool, where the probability is above one half.
-    """
-
-    background: Tensor
-    foreground: Tensor
-    probability: Tensor
-    mask: Tensor
 
 
 def overlay(frames: Tensor, mask: Tensor) -> Tensor:
@@ -37,40 +28,135 @@ def overlay(frames: Tensor, mask: Tensor) -> Tensor:
     return frames.lerp(red, mask.unsqueeze(-3).to(frames) / 2)
 
 
+def full_precision(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=False)
+
+
 class Verdict(NamedTuple):
-    """The masks (t, h, w) of a run of frames, and the reduced images that they come from."""
+    """The masks (t, h, w) of consecutive frames, and the little from which all else follows."""
 
     log_odds: Tensor
     mask: Tensor
     scene: Scene
-    small_background: Tensor
+    lighting: Lighting
     poses: Tensor
 
-    def probability(self, frames: slice = slice(None)) -> Tensor:
+    def probability(self, frames: slice) -> Tensor:
         return enlarge(self.log_odds[frames], self.scene.factor, size_of(self.mask)).sigmoid()
 
-    def background(self, frames: slice = slice(None)) -> Tensor:
-        return self.scene.render(self.small_background[frames], self.poses[frames])
+    def background(self, frames: slice) -> Tensor:
+        lighting = Lighting(*(part[frames] for part in self.lighting))
+        return self.scene.render(lighting, self.poses[frames])
 
 
-class FrameDetection:
-    """One frame of a stream, with the attributes of `Detection` less their first axis.
+class _Lazy:
+    """A result whose fields are computed when first read, as they would have been at the call."""
 
-    `frame` is the input as floats. All but it and `mask` are computed when first read. Keep the
-    tensors that you need rather than this object, which holds on to the model behind them.
+    mask: Tensor
+
+    def __init__(self) -> None:
+        self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    @contextmanager
+    def _as_at_the_call(self) -> Iterator[None]:
+        with (
+            torch.inference_mode(self._inference),
+            torch.set_grad_enabled(self._grad),
+            full_precision(self.mask.device),
+        ):
+            yield
+
+
+class Detection(_Lazy):
+    """A clip split into its background and the objects in front of it.
+
+    All but `mask` are computed when first read, with gradients if the call had them. It unpacks
+    in the order below.
+
+    Attributes:
+        background: (t, c, h, w), each frame without its objects.
+        foreground: (t, c, h, w), the frames less their background. Read it before changing them.
+        probability: (t, h, w), that a pixel belongs to an object. It is differentiable.
+        mask: (t, h, w) bool, where the probability is above one half.
     """
 
-    def __init__(self, frame: Tensor, verdict: Verdict, index: int) -> None:
-        self.frame, self.mask = frame, verdict.mask[index]
-        self._verdict, self._index = verdict, index
+    def __init__(self, frames: Sequence[Frame], verdicts: Sequence[Verdict]) -> None:
+        super().__init__()
+        self.mask = torch.cat([verdict.mask for verdict in verdicts])
+        masks = self.mask.split([len(verdict.mask) for verdict in verdicts])
+        self._verdicts = [v._replace(mask=mask) for v, mask in zip(verdicts, masks, strict=True)]
+        self._frames, self._fingerprints = frames, list(map(fingerprint, frames))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.background, self.foreground, self.probability, self.mask))
+
+    def __repr__(self) -> str:
+        return f"Detection({len(self.mask)} frames of {size_of(self.mask)})"
+
+    def _pieces(self) -> Iterator[tuple[Verdict, slice]]:
+        step = max(1, 2**18 // self.mask[0].numel())  # What fits in the processor's cache.
+        for verdict in self._verdicts:
+            yield from ((verdict, slice(i, i + step)) for i in range(0, len(verdict.mask), step))
+
+    def _joined(self, pieces: Iterator[Tensor]) -> Tensor:
+        with self._as_at_the_call():
+            first = next(pieces)
+            advice = "use scan, which holds few frames"
+            require_memory(len(self.mask) * first[0].nbytes, advice, first.device)
+            if self._grad and self._verdicts[0].log_odds.requires_grad:
+                return torch.cat([first, *pieces])
+            whole, end = first.new_empty(len(self.mask), *first.shape[1:]), 0
+            for piece in chain([first], pieces):
+                whole[end : (end := end + len(piece))] = piece
+            return whole
 
     @cached_property
     def probability(self) -> Tensor:
-        return self._verdict.probability(slice(self._index, self._index + 1))[0]
+        return self._joined(verdict.probability(span) for verdict, span in self._pieces())
 
     @cached_property
     def background(self) -> Tensor:
-        return self._verdict.background(slice(self._index, self._index + 1))[0]
+        return self._joined(verdict.background(span) for verdict, span in self._pieces())
+
+    @cached_property
+    def foreground(self) -> Tensor:
+        if list(map(fingerprint, self._frames)) != self._fingerprints:
+            raise RuntimeError(
+                "the frames have changed since the detector saw them: read foreground first"
+            )
+        backgrounds = (v.background(span) for v, span in self._pieces())
+        frames = iter(self._frames)
+        return self._joined(
+            torch.stack([floats(frame) for frame in islice(frames, len(piece))]) - piece
+            for piece in backgrounds
+        )
+
+
+class FrameDetection(_Lazy):
+    """One frame of a stream, with the attributes of `Detection` less their first axis.
+
+    `frame` is the input as floats. All but `mask` are computed when first read. Keep the tensors
+    that you need rather than this object, which holds on to the model behind them.
+    """
+
+    def __init__(self, frame: Frame, verdict: Verdict, index: int) -> None:
+        super().__init__()
+        self.mask = verdict.mask[index]
+        self._frame, self._verdict, self._span = frame, verdict, slice(index, index + 1)
+
+    @cached_property
+    def frame(self) -> Tensor:
+        return floats(self._frame)
+
+    @cached_property
+    def probability(self) -> Tensor:
+        with self._as_at_the_call():
+            return self._verdict.probability(self._span)[0]
+
+    @cached_property
+    def background(self) -> Tensor:
+        with self._as_at_the_call():
+            return self._verdict.background(self._span)[0]
 
     @cached_property
     def foreground(self) -> Tensor:

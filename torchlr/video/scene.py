@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torchlr.ops.flow import Size, size_of
+from torchlr.ops.warp import AffineWarp
 from torchlr.video import camera
-from torchlr.video.background import fit_background
+from torchlr.video.background import Lighting, fit_background
 from torchlr.video.colour import to_rgb
 from torchlr.video.filters import enlarge, erode, shrink
 from torchlr.video.memory import Key
@@ -73,33 +74,37 @@ class Scene:
         between = (poses[:, None] @ self.poses.inverse()).flatten(0, 1)
         return float(camera.displacement(between).view(len(poses), -1).amin(1).max())
 
-    def _from_canvas(self, poses: Tensor) -> Tensor:
-        return poses @ self.view.inverse() * poses.new_tensor([CANVAS, CANVAS, 1])
+    def _warp(self, poses: Tensor) -> AffineWarp:
+        """From the canvas to frames with these poses."""
+        stretch = poses.new_tensor([CANVAS, CANVAS, 1])
+        return AffineWarp(poses @ self.view.inverse() * stretch, self.canvas)
 
     def _to_canvas(self, images: Tensor, poses: Tensor) -> tuple[Tensor, Tensor | None]:
         if not self.moving:
             return images, None
-        aligned, seen = camera.warp(images, self._from_canvas(poses), self.canvas, "bicubic")
-        return aligned, erode(seen, min(RIM, min(self.size) // 16))
+        warp = self._warp(poses)
+        seen = erode(warp.valid().to(images), min(RIM, min(self.size) // 16))
+        return warp.to_layer(images, "bicubic", self.canvas), seen
 
     def to_frames(self, images: Tensor, poses: Tensor, size: Size | None = None) -> Tensor:
         """Images (t, c, H, W) on the canvas as the frames see them."""
         if not self.moving:
             return images
-        return camera.warp(images, self._from_canvas(poses).inverse(), size or self.size)[0]
+        return self._warp(poses).to_views(images, size=size or self.size)
 
-    def evidence(self, small: Tensor, poses: Tensor) -> Evidence:
+    def evidence(self, small: Tensor, poses: Tensor) -> tuple[Evidence, Lighting]:
         """Frames and their backgrounds on the canvas; they agree wherever either is unknown."""
         aligned, seen = self._to_canvas(small, poses)
         if seen is not None and self.known is not None:
             seen = seen * self.known
-        background = self.model.explain(aligned, seen)
+        lighting = self.model.explain(aligned, seen)
+        background = self.model.under(lighting)
         aligned = aligned if seen is None else background.lerp(aligned, seen)
-        return Evidence(aligned, background, self.model.noise)
+        return Evidence(aligned, background, self.model.noise), lighting
 
-    def render(self, background: Tensor, poses: Tensor) -> Tensor:
-        """Backgrounds from `evidence`, at the frames' own size and in their colours."""
-        size = size_of(self.keys[0].full)
+    def render(self, lighting: Lighting, poses: Tensor) -> Tensor:
+        """The frames' backgrounds, at their own size and in their colours."""
+        size, background = size_of(self.keys[0].full), self.model.under(lighting)
         smooth = enlarge(to_rgb(self.to_frames(background, poses)), self.factor, size)
         if self.factor > 1:
             detail = self._detail.expand(len(poses), -1, -1, -1)
@@ -115,8 +120,7 @@ class Scene:
             full = key.full[None].to(self.view) / 255
             detail = full - enlarge(shrink(full, self.factor), self.factor, size)
             if self.moving:
-                pose = self._from_canvas(key.pose[None])
-                detail = camera.warp(detail, pose, self._canvas(size))[0]
+                detail = self._warp(key.pose[None]).to_layer(detail, size=self._canvas(size))
             weight = torch.nn.functional.interpolate(empty, size_of(detail))
             total, count = total.addcmul(detail, weight), count + weight
         return total / (count + 0.1)
