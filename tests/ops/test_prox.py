@@ -43,6 +43,15 @@ def test_gradients_in_input_and_threshold(name, threshold_shape):
     assert gradcheck(PROX_AND_PENALTY[name][0], (draw(2, 4, 3).requires_grad_(), threshold))
 
 
+@pytest.mark.parametrize("bound_shape", [(), (2, 1, 1), (2, 4, 3)])
+def test_clip_matches_clamp(bound_shape):
+    x, bound = draw(2, 4, 3), 0.3 + draw(*bound_shape, seed=2).abs() / 2
+    assert torch.equal(ops.clip(x, bound), x.clamp(-bound, bound))
+    assert torch.equal(ops.clip(x, 0.5), x.clamp(-0.5, 0.5))
+    assert torch.equal(ops.within(x, bound), x * (x.abs() <= bound))
+    assert gradcheck(ops.clip, (x.requires_grad_(), bound.requires_grad_()), check_forward_ad=True)
+
+
 def test_soft_hard_threshold_keeps_its_value_and_teaches_the_threshold():
     x, threshold = draw(50).abs(), torch.tensor(0.8, requires_grad=True)
     out = ops.hard_threshold(x, threshold, softness=0.1)

@@ -22,6 +22,7 @@ from torchlr.ops.linalg import (
 )
 from torchlr.ops.modes import differentiating, eager
 from torchlr.ops.prox import (
+    clip,
     group_threshold,
     hard_threshold,
     keep_largest,
@@ -29,6 +30,7 @@ from torchlr.ops.prox import (
     order_statistic,
     soft_threshold,
     weighted_threshold,
+    within,
 )
 from torchlr.ops.spectral import (
     polar,

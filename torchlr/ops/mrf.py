@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchlr.ops.prox import Threshold
+from torchlr.ops.prox import Threshold, clip
 
 Flows = tuple[Tensor, Tensor]
 """Along the edges down, (..., h - 1, w, n), and across, (..., h, w - 1, n)."""
@@ -37,10 +37,10 @@ def denoise(pictures: Tensor, weight: Any, flows: Flows, sweeps: int = 2) -> tup
     vertical, horizontal = _inflow(down, -3), _inflow(across, -2)
     for _ in range(sweeps):
         slope = (pictures + horizontal).add_(vertical).diff(dim=-3)
-        down = down.add(slope, alpha=_STEP).clamp(-weight, weight)
+        down = clip(down.add(slope, alpha=_STEP), weight)
         vertical = _inflow(down, -3)
         slope = (pictures + horizontal).add_(vertical).diff(dim=-2)
-        across = across.add(slope, alpha=_STEP).clamp(-weight, weight)
+        across = clip(across.add(slope, alpha=_STEP), weight)
         horizontal = _inflow(across, -2)
     return (pictures + horizontal).add_(vertical), (down, across)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchlr.ops.image import image_gradient, image_gradient_adjoint
 from torchlr.ops.linalg import MATRIX, Dims, divide, norm, sqrt
-from torchlr.ops.prox import Threshold, soft_threshold
+from torchlr.ops.prox import Threshold, clip, soft_threshold
 
 GRADIENT_BOUND = 8.0  # on the squared operator norm of `image_gradient`
 
@@ -90,6 +90,6 @@ def total_variation_prox(image: Tensor, threshold: Threshold, steps: int = 20) -
     dual = ahead = torch.zeros_like(image_gradient(image))
     for step in range(steps):
         slope = image_gradient(image - image_gradient_adjoint(ahead))
-        previous, dual = dual, ahead.add(slope, alpha=1 / GRADIENT_BOUND).clamp(-bound, bound)
+        previous, dual = dual, clip(ahead.add(slope, alpha=1 / GRADIENT_BOUND), bound)
         ahead = torch.lerp(dual, previous, -step / (step + 3))
     return image - image_gradient_adjoint(dual)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchlr.ops.linalg import MATRIX, Dims, divide, norm
 from torchlr.ops.modes import differentiating, eager
@@ -11,11 +12,53 @@ from torchlr.ops.modes import differentiating, eager
 Threshold = Tensor | float
 
 
+def _as_number(bound: Tensor, x: Tensor) -> float | None:
+    """`bound` as a Python number, if that is free: kernels that take one make a single pass."""
+    if not (bound.numel() == 1 and eager() and x.is_cpu and bound.dim() <= x.dim()):
+        return None
+    value = bound.item()
+    return value if 0 <= value <= torch.finfo(x.dtype).max else None
+
+
+def _clamp(x: Tensor, bound: Tensor) -> Tensor:
+    if (value := _as_number(bound, x)) is not None:
+        return x.clamp(-value, value)
+    if eager() and x.is_cpu:
+        return x.minimum(bound).clamp_min_(-bound)  # two broadcast bounds do not vectorise
+    return x.clamp(-bound, bound)
+
+
 def _shrink(x: Tensor, threshold: Tensor) -> Tensor:
-    single = eager() and x.is_cpu and threshold.numel() == 1 and threshold.dim() <= x.dim()
-    if single and 0 <= (value := float(threshold.detach())) <= torch.finfo(x.dtype).max:
-        return torch.nn.functional.softshrink(x, value)  # one vectorised pass
-    return x - x.clamp(-threshold, threshold)
+    if (value := _as_number(threshold, x)) is not None:
+        return F.softshrink(x, value)
+    return x - _clamp(x, threshold)
+
+
+def _needs_own_derivative(x: Tensor, threshold: Tensor) -> bool:
+    return eager() and (differentiating(x) or differentiating(threshold))
+
+
+class _Clip(torch.autograd.Function):
+    """Saves which bound each entry met, and so skips the comparisons in `clamp`'s backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bound: Tensor) -> Tensor:
+        clipped = _clamp(x, bound)
+        side = (x - clipped).sign_()
+        ctx.save_for_backward(side)
+        ctx.save_for_forward(side)
+        return clipped
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        (side,) = ctx.saved_tensors
+        signed = gradient * side
+        return gradient.addcmul(signed, side, value=-1), signed
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        (side,) = ctx.saved_tensors
+        return tangents[0] - (tangents[0] * side - tangents[1]) * side
 
 
 class _SoftThreshold(torch.autograd.Function):
@@ -47,8 +90,20 @@ def soft_threshold(x: Tensor, threshold: Threshold) -> Tensor:
     tensor([-2.,  0.,  1.])
     """
     if not isinstance(threshold, Tensor):
-        return torch.nn.functional.softshrink(x, threshold)
-    return _SoftThreshold.apply(x, threshold) if eager() else _shrink(x, threshold)
+        return F.softshrink(x, threshold)
+    return (_SoftThreshold.apply if _needs_own_derivative(x, threshold) else _shrink)(x, threshold)
+
+
+def clip(x: Tensor, bound: Threshold) -> Tensor:
+    """What `soft_threshold` leaves: `x` clamped between `-bound` and `bound`.
+
+    >>> clip(torch.tensor([-3.0, 0.5, 2.0]), 1.0)
+    tensor([-1.0000,  0.5000,  1.0000])
+    """
+    if not isinstance(bound, Tensor):
+        # The same values, but `clamp` has a slow backward pass and `hardtanh` takes no `out=`.
+        return F.hardtanh(x, -bound, bound) if differentiating(x) else x.clamp(-bound, bound)
+    return (_Clip.apply if _needs_own_derivative(x, bound) else _clamp)(x, bound)
 
 
 def weighted_threshold(x: Tensor, threshold: Threshold, weights: Tensor) -> Tensor:
@@ -69,6 +124,14 @@ def hard_threshold(x: Tensor, threshold: Threshold, softness: float = 0.0) -> Te
         gate = torch.sigmoid(divide(size - threshold, softness * threshold.detach()))
         return kept + x.detach() * (gate - gate.detach())
     return kept
+
+
+def within(x: Tensor, bound: Tensor, softness: float = 0.1) -> Tensor:
+    """What `hard_threshold` leaves: `x` with zeros for the entries larger than `bound`."""
+    if not _needs_own_derivative(x, bound) and _as_number(bound, x) is not None:
+        above = bound.detach().nextafter(bound.detach() * 2 + 1).item()
+        return torch.ops.aten.hardtanh_backward(x, x, -above, above)
+    return x - hard_threshold(x, bound, softness)
 
 
 def group_threshold(x: Tensor, threshold: Threshold, dim: Dims = -2) -> Tensor:

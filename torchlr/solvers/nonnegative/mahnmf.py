@@ -77,7 +77,7 @@ class MahNMF(NonNegative):
         step, ahead = ops.divide(layer.gain("step"), bound), rows
         for k in range(self.inner_steps):
             factors = Factors(other, ahead) if turned else Factors(ahead, other)
-            pull = factors.misfit(problem).clamp(-width, width)
+            pull = ops.clip(factors.misfit(problem), width)
             descent = (other.mT @ pull).mT if turned else pull @ other
             previous, rows = rows, ahead.addcmul(descent, step).relu()
             ahead = torch.lerp(rows, previous, -(k + 1) / (k + 4))

@@ -69,7 +69,7 @@ class SpaCorr(Pursuit):
         cut = smoothing * problem.setup.weight * layer.gain("sparse_weight")
         clean = matrix.clamp(ahead - cut, ahead + cut)  # A minus the soft-thresholded misfit
         if self.bound is not None:
-            clean = clean.clamp(-self.bound / problem.scale, self.bound / problem.scale)
+            clean = ops.clip(clean, self.bound / problem.scale)
         low_rank, spectrum = shrink_nuclear(problem.filled(clean, ahead), smoothing, state.spectrum)
         # L moves by about mu per iteration at most, so mu must not fall before L has caught up.
         moved = 0.5 * ops.norm(low_rank - state.low_rank)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
-from torchlr.solvers.steps.clipping import clipped, discounted
+from torchlr.solvers.steps.clipping import discounted
 from torchlr.solvers.steps.deviations import robust_deviation, winsorize
 from torchlr.solvers.steps.factors import Factors, largest_move
 from torchlr.solvers.steps.rank import active_columns
@@ -70,7 +70,7 @@ class FPCP(Solver):
         allowed, (left, right) = problem.setup, state.factors
         index = torch.arange(allowed.shape[-1], device=allowed.device)
         # A - S is L plus what thresholding left of the misfit.
-        rest = clipped(state.misfit, state.threshold)
+        rest = ops.clip(state.misfit, state.threshold)
         if layer.number == 0:  # no threshold yet, unless this is a warm start
             rest = torch.where(state.threshold == 0, winsorize(state.misfit), rest)
         target = rest.baddbmm(left, right.mT)

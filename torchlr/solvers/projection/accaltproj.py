@@ -4,7 +4,6 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.steps.clipping import within
 from torchlr.solvers.steps.factored import Alternating
 from torchlr.solvers.steps.factors import (
     Factors,
@@ -61,7 +60,7 @@ class AccAltProj(Alternating):
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         left, right = state.factors
-        rest = within(state.factors.misfit(problem), state.threshold * layer.gain("threshold"))
+        rest = ops.within(state.factors.misfit(problem), state.threshold * layer.gain("threshold"))
         size = layer.gain("step") * completion_step(problem)
         along_right, along_left = ops.product(rest, right), (unit_columns(left).mT @ rest).mT
         factors, dropped = tangent_step(

@@ -6,7 +6,6 @@ from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.steps.clipping import within
 from torchlr.solvers.steps.factored import Alternating
 from torchlr.solvers.steps.factors import Factors, corrected, peak_ratio
 from torchlr.solvers.steps.rank import one_more
@@ -63,7 +62,7 @@ class AltProj(Alternating):
         return State(factors, stage, beta, one, 2 * beta * values[..., :1], one)
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
-        rest = within(state.factors.misfit(problem), state.threshold * layer.gain("threshold"))
+        rest = ops.within(state.factors.misfit(problem), state.threshold * layer.gain("threshold"))
         target = corrected(state.factors, rest * (layer.gain("step") * completion_step(problem)))
         wider = one_more(problem, problem.setup)
         left, right = partial_svd(target, wider, problem.seed, state.factors)

@@ -72,14 +72,12 @@ def worst_deviation(misfit: Tensor) -> Tensor:
 
 def winsorize(x: Tensor, deviations: Tensor | float = 3.0) -> Tensor:
     """Clip each entry at so many robust deviations, judged by its own row and column."""
-    bound = entry_deviations(x) * deviations
-    return x.clamp(-bound, bound)
+    return ops.clip(x, entry_deviations(x) * deviations)
 
 
 def clip_misfit(misfit: Tensor) -> Tensor:
     # The errors of a row's and a column's factors add up, where their sizes multiply.
-    bound = 2 * misfit_deviations(misfit)
-    return misfit.clamp(-bound, bound)
+    return ops.clip(misfit, 2 * misfit_deviations(misfit))
 
 
 def fade_misfit(misfit: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchlr import ops
 from torchlr.core import Problem, Solver, WarmStart, trees
 from torchlr.ops.linalg import MATRIX
-from torchlr.solvers.steps.clipping import within
 from torchlr.solvers.steps.factors import distance
 from torchlr.solvers.steps.rank import active_columns
 
@@ -78,4 +78,4 @@ class Alternating(Shrinking):
     def parts(self, problem: Problem, state: Any) -> tuple[Tensor, Tensor]:
         low_rank = state.factors.product()
         misfit = problem.matrix - low_rank
-        return low_rank, misfit - within(misfit, state.threshold)
+        return low_rank, misfit - ops.within(misfit, state.threshold)

@@ -67,7 +67,7 @@ class FactoredLagrangian(Factored):
     def ascend(self, problem: Problem, state: Split, layer: Layer) -> tuple[Split, Tensor]:
         """The state with a new multiplier and penalty, and the correction that L should take."""
         threshold = state.threshold / layer.gain("penalty")
-        dual = state.dual.addcdiv(state.factors.misfit(problem), threshold).clamp(-1, 1)
+        dual = ops.clip(state.dual.addcdiv(state.factors.misfit(problem), threshold), 1)
         change = dual - state.dual
         gap = problem.relative(change.detach()) * threshold.detach()
         # Missing entries slow the factors down, so the penalty waits for them.

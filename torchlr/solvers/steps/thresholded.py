@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem
-from torchlr.solvers.steps.clipping import clipped, discounted, within
+from torchlr.solvers.steps.clipping import discounted
 from torchlr.solvers.steps.deviations import robust_deviation, worst_deviation
 from torchlr.solvers.steps.factored import Shrinking, check_share
 from torchlr.solvers.steps.factors import Factors, largest_entry, largest_move
@@ -48,7 +48,7 @@ class Thresholded(Shrinking):
 
     def inliers(self, misfit: Tensor, threshold: Tensor) -> Tensor:
         """A - L - S; by default S is soft-thresholded."""
-        return clipped(misfit, threshold)
+        return ops.clip(misfit, threshold)
 
     def final_threshold(self, problem: Problem, misfit: Tensor) -> Tensor:
         """The threshold once L has settled."""
@@ -106,7 +106,7 @@ class Trimmed(Thresholded):
         check_share(self.outliers)
 
     def inliers(self, misfit: Tensor, threshold: Tensor) -> Tensor:
-        return within(misfit, threshold)
+        return ops.within(misfit, threshold)
 
     def cut(self, misfit: Tensor) -> Tensor:
         """The size that the share `outliers` exceed."""

@@ -116,13 +116,12 @@ class SubspaceTracker(Tracker):
             projector = ridge_solve(projector.bmm(model.basis.mT), self.ridge(frame), projector)
         tamed = frame.matrix
         if self.clipping_rounds:  # outliers can dwarf the whole frame
-            bound = 4 * frame_level(tamed, frame.mask)
-            tamed = tamed.clamp(-bound, bound)
+            tamed = ops.clip(tamed, 4 * frame_level(tamed, frame.mask))
         weights = tamed.bmm(projector.mT)
         misfit = misfit_of(frame, weights, model.basis)
         for _ in range(self.clipping_rounds):  # or outliers would inflate the level
             bound = 2 * robust_deviation(misfit, frame.mask)
-            weights = weights + misfit.clamp(-bound, bound).bmm(projector.mT)
+            weights = weights + ops.clip(misfit, bound).bmm(projector.mT)
             misfit = misfit_of(frame, weights, model.basis)
         return Setup(model, projector, weights, misfit, frame_level(misfit, frame.mask))
 

@@ -81,7 +81,7 @@ class TGRASTA(GRASTA):
         setup, (pose, inside, dual), side = problem.setup, state.extra, max(_size(problem))
         bound = frame_level(state.misfit, None) * (self.threshold * layer.gain("threshold"))
         threshold = bound * inside / (1 + (state.misfit / (4 * bound)).square())
-        target = (state.misfit + dual).clamp(-threshold, threshold)  # the misfit less s, plus dual
+        target = ops.clip(state.misfit + dual, threshold)  # the misfit less s, plus dual
         change = target.bmm(setup.projector.mT)
         dual = (target - change.bmm(setup.span)) * inside
         motion = change[..., -6:].view(-1, 2, 3).clamp(-side / 8, side / 8)
