@@ -18,6 +18,7 @@ FORMS = {
     "floats, channels last": FLOATS.permute(0, 2, 3, 1),
     "list of tensors": list(FLOATS),
     "list of pictures": [Image.fromarray(pixels) for pixels in BYTES],
+    "pictures with alpha": [Image.fromarray(pixels).convert("RGBA") for pixels in BYTES],
 }
 
 

@@ -7,9 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchlr import ops
+
 MAX_CHANNELS_LAST = 4
 MAX_MAGNITUDE = 4.0
 """Noise and highlights may leave [0, 1]; values beyond this are on another scale."""
+_PILLOW_COLOUR = ("P", "PA", "RGBA", "RGBX", "CMYK", "YCbCr", "LAB", "HSV")
 
 
 def as_image(image: Any, name: str = "image") -> Tensor:
@@ -59,8 +62,10 @@ def _stack(images: list[Tensor], name: str) -> Tensor:
 def _as_tensor(data: Any, name: str) -> Tensor:
     if isinstance(data, Tensor):
         return data
-    if getattr(data, "mode", None) in ("P", "PA", "CMYK"):  # Pillow images whose values are not RGB
-        data = data.convert("RGB")
+    if (mode := getattr(data, "mode", None)) in _PILLOW_COLOUR:
+        data = data.convert("RGBA" if mode == "P" else mode).convert("RGB")
+    elif mode == "LA":
+        data = data.convert("L")
     array = np.asarray(data)
     if array.dtype.kind not in "biuf":
         raise TypeError(
@@ -83,7 +88,7 @@ def _as_floats(images: Tensor, name: str) -> Tensor:
         raise TypeError(f"{name} must be real, not {images.dtype}")
     if images.is_floating_point():
         images = images.to(torch.promote_types(images.dtype, torch.float32))
-        if not torch.compiler.is_compiling():
+        if ops.eager():
             _check_range(images, name)
         return images.contiguous()
     white = 1 if images.dtype == torch.bool else torch.iinfo(images.dtype).max

@@ -82,6 +82,8 @@ def as_tensor(data: Any, name: str) -> Tensor:
         raise TypeError(f"{name} is a masked array: pass its data, and mask=~array.mask")
     if not isinstance(data, Tensor):
         array = np.asarray(data)
+        if array.dtype.kind not in "biufc":
+            raise TypeError(f"{name} must be a tensor or an array of numbers, not of {array.dtype}")
         data = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     if data.is_complex():
         raise TypeError(f"{name} must be real, not {data.dtype}")
