@@ -2,6 +2,9 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+HEIC = ["pillow-heif>=1"]  # an extra, since its wheels are under the GPL
+PLOT = ["matplotlib>=3.9"]
+
 setup(
     name="torchlr",
     version="0.1.0",
@@ -17,14 +20,15 @@ setup(
         "torchvision>=0.24",
         "kornia>=0.10",
         "numpy>=2",
-        "pillow>=11",
-        "av>=17",
+        "pillow>=11.3",  # for AVIF
+        "av>=17,<20",
         "tqdm>=4.66",
         "safetensors>=0.5",
     ],
     extras_require={
-        "plot": ["matplotlib>=3.9"],
-        "test": ["matplotlib>=3.9", "pytest", "pytest-xdist", "nbclient", "ipykernel"],
+        "heic": HEIC,
+        "plot": PLOT,
+        "test": [*PLOT, *HEIC, "pytest", "pytest-xdist", "nbclient", "ipykernel"],
         "lint": ["ruff", "mypy"],
     },
     entry_points={"console_scripts": ["torchlr = torchlr.cli:main"]},

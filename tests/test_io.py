@@ -31,6 +31,8 @@ def write_video(path, frames, rate=25):
     [
         ("alpha.png", PICTURE.convert("RGBA")),
         ("palette.png", PICTURE.quantize()),
+        ("see-through.png", PICTURE.convert("RGBA").quantize()),
+        ("print.tif", PICTURE.convert("CMYK")),
         ("plain.bmp", PICTURE),
         ("plain.tiff", PICTURE),
         ("été à Nîmes.PNG", PICTURE),
@@ -114,12 +116,12 @@ def test_pictures_of_different_sizes_are_named(tmp_path):
         read_frames(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.mp4", "a.avi", "a.mkv"])
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.gif", "a.mp4", "a.avi", "a.mkv"])
 @pytest.mark.parametrize("damage", ["truncated", "text", "empty"])
 def test_a_broken_file_is_named(tmp_path, name, damage):
     path = tmp_path / name
     frames = torch.rand(60, 3, 32, 48, generator=torch.Generator().manual_seed(0))
-    write_image(path, frames[0]) if name in ("a.png", "a.jpg") else write_video(path, frames)
+    write_image(path, frames[0]) if name[2:] in ("png", "jpg", "gif") else write_video(path, frames)
     whole = path.read_bytes()
     path.write_bytes({"truncated": whole[: len(whole) // 2], "text": b"hi", "empty": b""}[damage])
     with pytest.raises(ValueError, match=name):

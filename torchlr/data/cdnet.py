@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from torchlr.io.frames import read_frames
-from torchlr.io.pictures import PathLike, list_pictures
+from torchlr.io.pictures import PathLike, list_pictures, open_picture
 from torchlr.metrics.foreground import OUTSIDE_LABEL
 
 
@@ -110,11 +110,11 @@ def _masks(clip: Path) -> dict[int, Path]:
 
 
 def _size(path: Path) -> tuple[int, int]:
-    with Image.open(path) as picture:
+    with open_picture(path) as picture:
         return picture.size
 
 
 def _read_labels(path: Path, size: torch.Size) -> Tensor:
-    with Image.open(path) as picture:
+    with open_picture(path) as picture:
         labels = picture.convert("L").resize((size[1], size[0]), Image.Resampling.NEAREST)
     return torch.from_numpy(np.array(labels))

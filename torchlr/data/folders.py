@@ -52,7 +52,7 @@ class ClipFolder(Dataset[Tensor]):
         self.items: list[tuple[Frames, range]] = []
         for source in _sequences(root):
             frames = Frames(source, max_side)
-            count = sum(1 for _ in Frames(source, 8)) if frames.is_video else len(frames.paths)
+            count = frames.index()
             ends = [min(first + length, count) for first in range(0, count, length)]
             self.items += [(frames, range(max(end - length, 0), end)) for end in ends]
         _require_items(self.items, root, "videos or folders of pictures")

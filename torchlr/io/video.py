@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -16,14 +16,17 @@ from torchlr.io.pictures import PathLike, fit_within, to_bytes
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
     from av.container import InputContainer
+    from av.filter import Graph
 
 DEFAULT_RATE = 25.0
 BT_601 = 6
 """FFmpeg's code for the matrix it converts RGB with; untagged, players assume BT.709 for HD."""
+HDR_CURVES = (16, 18)
+"""FFmpeg's codes for PQ and for HLG, which phones record by default."""
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".asf", ".avi", ".dv", ".flv", ".gif", ".h264", ".m2ts", ".m4v", ".mjpeg", ".mjpg"}
     | {".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm"}
-    | {".wmv", ".y4m"}
+    | {".wmv", ".y4m", ".264", ".265", ".3g2", ".dav", ".h265", ".hevc", ".lrv", ".m2v", ".qt"}
 )
 
 
@@ -33,12 +36,14 @@ def _open_video(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
 
     try:
         # An absolute path, since FFmpeg reads "12:30.mp4" as a protocol and a name.
-        with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+        with av.open(str(path.absolute())) as container:
             if not container.streams.video:
                 raise ValueError(f"{path} holds no video")
             yield container, container.streams.video[0]
     except av.FFmpegError as error:
         raise ValueError(f"cannot read {path} as a video: {error.strerror}") from error
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} has tags that are not UTF-8, which need PyAV 19") from None
 
 
 def probe_video(path: Path) -> tuple[float, int | None]:
@@ -48,33 +53,95 @@ def probe_video(path: Path) -> tuple[float, int | None]:
         return rate, stream.frames or round((container.duration or 0) / 1e6 * rate) or None
 
 
-def decode_video(path: Path, max_side: int | None, wanted: range | set[int]) -> Iterator[Tensor]:
-    """The frames whose indices are in ``wanted``, upright and all of the first frame's size."""
+def index_video(path: Path) -> tuple[int, dict[int, int]]:
+    """The true number of frames, and the timestamp of each key frame by its index."""
+    count, keys = 0, {}
     with _open_video(path) as (container, stream):
-        stream.thread_type = "AUTO"
-        size = None
-        for index, frame in enumerate(_intact_frames(path, container, stream)):
-            size = size or fit_within(frame.width, frame.height, max_side)
+        for count, frame in enumerate(_intact_frames(path, container, stream), 1):
+            if frame.key_frame and frame.pts is not None:
+                keys[count - 1] = frame.pts
+    return count, keys
+
+
+def decode_video(
+    path: Path, max_side: int | None, wanted: range | set[int], key: tuple[int, int] | None = None
+) -> Iterator[Tensor]:
+    """The frames whose indices are in ``wanted``, upright and all of the first frame's size.
+
+    Decoding begins at ``key``, an item of :func:`index_video`'s key frames, if one is given.
+    """
+    first, timestamp = key or (0, None)
+    with _open_video(path) as (container, stream):
+        convert = None
+        for index, frame in enumerate(_intact_frames(path, container, stream, timestamp), first):
+            convert = convert or _Converter(frame, max_side)
             if index in wanted:
-                rgb = frame.reformat(*size, format="rgb24", interpolation="AREA").to_ndarray()
-                pixels = torch.from_numpy(rgb).permute(2, 0, 1)
-                yield as_image(pixels.rot90(round(frame.rotation / 90), (1, 2)))
-    if size is None:
+                yield convert(frame)
+    if convert is None:
         raise ValueError(f"{path} holds no frames")
 
 
+class _Converter:
+    """Turns the frames of one video into upright sRGB floats, by the tags of its first."""
+
+    def __init__(self, first: "VideoFrame", max_side: int | None) -> None:
+        from av.video.reformatter import VideoReformatter
+
+        self.size = fit_within(first.width, first.height, max_side)
+        self.scaler = VideoReformatter()
+        self.tone_map = _tone_map(first, self.size) if first.color_trc in HDR_CURVES else None
+        # Not `rotation`, which takes a mirror image for a half turn.
+        matrix: Any = first.side_data.get("DISPLAYMATRIX")
+        a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5]
+        self.transposed = abs(b) > abs(a)
+        signs = (b, c) if self.transposed else (d, a)
+        self.flipped = [dim for dim, sign in enumerate(signs, 1) if sign < 0]
+
+    def __call__(self, frame: "VideoFrame") -> Tensor:
+        if self.tone_map is None:
+            rgb = self.scaler.reformat(frame, *self.size, "rgb24", interpolation="AREA")
+        else:
+            self.tone_map.vpush(frame)
+            rgb = self.tone_map.vpull()
+        pixels = torch.from_numpy(rgb.to_ndarray()).permute(2, 0, 1)
+        pixels = pixels.mT if self.transposed else pixels
+        return as_image(pixels.flip(self.flipped) if self.flipped else pixels)
+
+
+def _tone_map(like: "VideoFrame", size: tuple[int, int]) -> "Graph":
+    """A filter from HDR to sRGB. `reformat` could do it too, but would clip the highlights."""
+    from av.filter import Graph
+
+    graph, (width, height) = Graph(), size
+    target = "out_transfer=bt709:out_primaries=bt709:intent=perceptual"
+    graph.link_nodes(
+        graph.add_buffer(None, like.width, like.height, like.format, time_base=Fraction(1)),
+        graph.add("scale", f"{width}:{height}:flags=area:{target}"),
+        graph.add("format", "rgb24"),
+        graph.add("buffersink"),
+    ).configure()
+    return graph
+
+
 def _intact_frames(
-    path: Path, container: "InputContainer", stream: "VideoStream"
+    path: Path, container: "InputContainer", stream: "VideoStream", start: int | None = None
 ) -> Iterator["VideoFrame"]:
-    """Every frame, then an error if the file stops short, which FFmpeg does not report."""
-    seconds = 0.0
+    """Every frame from the timestamp `start`, then an error if the file stops short.
+
+    FFmpeg reports no truncation itself, and in some formats it seeks only to near a timestamp.
+    """
+    stream.codec_context.thread_type = "AUTO"
+    seconds, begun = 0.0, start is None
     for packet in container.demux():
         if packet.pts is not None and packet.time_base:
             seconds = max(seconds, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        if packet.stream.index == stream.index:
+        if packet.stream_index == stream.index and (begun := begun or packet.pts == start):
             if packet.is_corrupt:
                 raise ValueError(f"{path} is truncated or damaged at {seconds:.1f} s")
-            yield from stream.decode(packet)
+            for frame in stream.decode(packet):
+                if start in (None, frame.pts):  # Earlier frames may be stored after a key frame.
+                    start = None
+                    yield frame
     stated = (container.duration or 0) / 1e6
     if 0 < seconds < 0.95 * stated - 0.5:
         raise ValueError(f"{path} is truncated: it ends at {seconds:.1f} s of {stated:.1f} s")
@@ -94,13 +161,14 @@ class VideoWriter:
     def __init__(self, path: PathLike, rate: float = DEFAULT_RATE) -> None:
         import av
 
+        if not Path(path).parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
         self._container = av.open(str(Path(path).absolute()), "w")
         self._stream = self._container.add_stream(
             "libx264", Fraction(rate).limit_denominator(1001), {"crf": "20", "preset": "veryfast"}
         )
-        self._stream.pix_fmt = "yuv420p"
-        self._stream.colorspace = BT_601
-        self._stream.thread_type = "AUTO"
+        encoder = self._stream.codec_context
+        encoder.pix_fmt, encoder.colorspace, encoder.thread_type = "yuv420p", BT_601, "AUTO"
         self._size: tuple[int, ...] | None = None
 
     def write(self, image: Tensor) -> None:
@@ -110,8 +178,8 @@ class VideoWriter:
         pixels = np.atleast_3d(to_bytes(image))
         height, width, channels = pixels.shape
         if self._size is None:
-            self._size = height, width
-            self._stream.height, self._stream.width = height + height % 2, width + width % 2
+            self._size, encoder = (height, width), self._stream.codec_context
+            encoder.height, encoder.width = height + height % 2, width + width % 2
         if (height, width) != self._size:
             raise ValueError(f"frames differ in size: {self._size}, then {(height, width)}")
         if height % 2 or width % 2 or channels == 1:
