@@ -119,6 +119,16 @@ def test_bad_input_gets_one_line(tmp_path, capsys, monkeypatch, scene, arguments
     assert not (tmp_path / "out").exists()
 
 
+def test_a_picture_of_the_users_is_kept_and_an_earlier_result_replaced(tmp_path, capsys, scene):
+    photos, mine = save(tmp_path / "in", scene.views[1:4]), tmp_path / "background.png"
+    mine.write_text("mine")
+    assert "not from an earlier run" in failure(capsys, "reflect", photos, "-o", tmp_path)
+    assert mine.read_text() == "mine"
+    (tmp_path / "comparison.png").touch()
+    assert run("reflect", photos, "-o", tmp_path) == 0
+    assert read_image(mine).shape == (3, *SIZE)
+
+
 def test_a_job_beyond_memory_is_refused(tmp_path, capsys, monkeypatch, scene):
     monkeypatch.setattr(reflect, "BYTES_PER_PIXEL", 1e12)
     line = failure(capsys, "reflect", save(tmp_path / "in", scene.views), "-o", tmp_path / "out")

@@ -2,13 +2,17 @@
 
 import argparse
 import importlib
+import io
 import sys
+import warnings
 from collections.abc import Sequence
 
 COMMANDS = ("demo", "reflect", "foreground")
 """Modules here, each with a docstring, ``add_arguments(parser)`` and ``run(arguments)``."""
 
 INTERRUPTED = 130
+MAX_PIXELS = 250_000_000
+"""Pillow warns above this and refuses twice as many. Its default is less than phones take."""
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -24,13 +28,28 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _prepare_process() -> None:
+    from PIL import Image
+
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, or ahead of an error
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names outside the locale's letters
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Bad input is reported in one line."""
     arguments = build_parser().parse_args(argv)
+    _prepare_process()
     try:
         arguments.run(arguments)
     except (OSError, ValueError, MemoryError) as error:
         print("torchlr:", *(str(error) or "out of memory").splitlines(), file=sys.stderr)
+        return 1
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" not in str(error):  # torch has no type for this one
+            raise
+        print("torchlr: out of memory: lower --max-side", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("torchlr: interrupted", file=sys.stderr)

@@ -79,6 +79,9 @@ def prepare_outputs(folder: Path, inputs: Sequence[Path]) -> list[Path]:
     """The paths to write, checked but not yet created."""
     outputs = [folder / name for name in OUTPUT_NAMES]
     check_outputs(outputs, inputs)
+    *layers, comparison = outputs
+    if not comparison.exists() and (foreign := [path for path in layers if path.exists()]):
+        raise ValueError(f"{foreign[0]} is not from an earlier run; choose another folder for -o")
     return outputs
 
 
@@ -89,16 +92,16 @@ def _choose_views(
     from torchlr.io import Frames
     from torchlr.reflection.selection import PREVIEW_SIDE, select_views
 
-    previews = Frames(frames.paths, PREVIEW_SIDE)
     total = frames.count or 0
-    if frames.is_video and total <= 2 * MAX_VIEWS:  # A video's own count is only an estimate.
-        total = sum(1 for _ in previews)
+    if total <= 2 * MAX_VIEWS:  # A video's own count is only an estimate.
+        total = frames.index()
     if total < 2 or count == 1:
         raise ValueError("separation needs at least 2 views, taken from different places")
     if reference is not None and not 0 <= reference < total:
         raise ValueError(f"--reference must be from 0 to {total - 1}, not {reference}")
     if total <= (count or MAX_VIEWS):
         return list(range(total)), total // 2 if reference is None else reference
+    previews = Frames(frames.paths, PREVIEW_SIDE)
     indices, reference = select_views(previews, count or PICKED_VIEWS, reference)
     print("Picked frames", ", ".join(map(str, indices)))
     return indices, indices.index(reference)
@@ -138,6 +141,7 @@ def write_result(outputs: Sequence[Path], photo: "Tensor", out: "Separation") ->
 
     outputs[0].parent.mkdir(parents=True, exist_ok=True)
     comparison = comparison_picture(photo, out.background, out.reflection)
-    for path, image in zip(outputs, (out.background, out.reflection, comparison), strict=True):
+    pictures = zip(outputs, (out.background, out.reflection, comparison), strict=True)
+    for path, image in reversed([*pictures]):  # The comparison marks the others as results.
         write_image(path, image)
     print(f"Wrote {', '.join(OUTPUT_NAMES)} in {outputs[0].parent}")
