@@ -157,6 +157,16 @@ def _batch_equals_items(solver: Solver) -> None:
         assert alone.iterations == together.iterations[0, i]
 
 
+def _convergence(solver: Solver) -> None:
+    """Cut short, and with too low a rank, the flag still follows the residual."""
+    low = {"rank": 1} if "rank" in solver.options() else {}
+    brief = _with(solver, max_iterations=2, **low)
+    residual = float(_solve(brief, _sample()).residual)
+    for tolerance in (residual / 2, residual * 2) if residual > 0 else ():
+        out = _solve(_with(brief, tolerance=tolerance), _sample())
+        assert out.converged == (out.residual < tolerance), "converged contradicts the residual"
+
+
 def _repeatability(solver: Solver) -> None:
     net, before = solver.unroll(2), torch.get_rng_state()
     _assert_same(_solve(net, _sample()), _solve(net, _sample()), 0)
@@ -218,6 +228,7 @@ _CHECKS = (
     _bad_input,
     _missing_entries,
     _batch_equals_items,
+    _convergence,
     _repeatability,
     _unrolling,
     _gradients,
