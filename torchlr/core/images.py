@@ -17,10 +17,15 @@ _PILLOW_COLOUR = ("P", "PA", "RGBA", "RGBX", "CMYK", "YCbCr", "LAB", "HSV")
 
 def as_image(image: Any, name: str = "image") -> Tensor:
     """One image as floats ``(c, h, w)``; also takes ``(h, w)``. See :func:`as_images`."""
+    return _as_floats(as_pixels(image, name), name)
+
+
+def as_pixels(image: Any, name: str = "image") -> Tensor:
+    """One image as ``(c, h, w)`` in its own type, unchecked, and without a copy where possible."""
     tensor = _as_tensor(image, name)
     if tensor.ndim not in (2, 3):
         raise ValueError(f"{name} must have shape (c, h, w), not {tuple(tensor.shape)}")
-    return _as_floats(_channels_first(tensor[None] if tensor.ndim == 2 else tensor), name)
+    return _channels_first(tensor[None] if tensor.ndim == 2 else tensor)
 
 
 def as_images(images: Any, name: str = "images", *, batched: bool = False) -> Tensor:
