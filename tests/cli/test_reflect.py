@@ -44,6 +44,12 @@ def test_help_does_not_import_torch():
     assert "reflect" in done.stdout
 
 
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run("--version")
+    assert capsys.readouterr().out == f"torchlr {torchlr.__version__}\n"
+
+
 def test_demo_beats_the_untouched_view(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(demo, "SIZE", (144, 192))
     assert run("demo", "-o", tmp_path) == 0

@@ -1,6 +1,7 @@
 """Files as phones, cameras and microscopes write them."""
 
 import io
+import os
 import struct
 import sys
 from fractions import Fraction
@@ -12,9 +13,10 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
+import torchlr
 from torchlr.cli import main
 from torchlr.data import BurstFolder, CDnetDataset, ClipFolder, MatrixFolder, reflection_scene
-from torchlr.io import Frames, read_frames, read_image, write_image
+from torchlr.io import Frames, read_frames, read_image, video, write_image
 
 Y, X = np.mgrid[:32, :48]
 PIXELS = np.stack([5 * X, 7 * Y, 200 - 2 * X - Y], -1).astype(np.uint8)
@@ -65,7 +67,9 @@ def test_malformed_metadata_is_passed_over(tmp_path):
 def test_heic_is_read_upright_and_named_when_cut(tmp_path):
     exif, path = Image.Exif(), tmp_path / "IMG_1.HEIC"
     exif[0x0112] = 6
-    pillow_heif.from_pillow(PICTURE.rotate(90, expand=True)).save(path, exif=exif.tobytes())
+    pillow_heif.from_pillow(PICTURE.rotate(90, expand=True)).save(
+        path, exif=exif.tobytes(), quality=90
+    )
     (tmp_path / "IMG_1.MOV").touch()  # a live photo's other half
     assert_shows(read_frames(tmp_path), PICTURE)
     path.write_bytes(path.read_bytes()[:-40])
@@ -77,6 +81,21 @@ def test_heic_without_its_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(ValueError, match=r"a\.heic, run: pip install pillow-heif"):
         read_image(tmp_path / "a.heic")
+
+
+def test_a_raw_file_is_refused_and_its_jpeg_twin_read(tmp_path):
+    PICTURE.reduce(4).save(tmp_path / "a.NEF", "TIFF")  # how a raw file begins
+    for source in (tmp_path, tmp_path / "a.NEF"):
+        with pytest.raises(ValueError, match=r"a\.NEF is a camera raw file"):
+            read_frames(source)
+    PICTURE.save(tmp_path / "a.JPG")
+    assert_shows(read_frames(tmp_path), PICTURE)
+
+
+def test_a_video_under_another_suffix_gets_a_hint(tmp_path):
+    path = encode(tmp_path / "a.mp4", [PICTURE]).rename(tmp_path / "a.download")
+    with pytest.raises(ValueError, match="a video needs a usual suffix"):
+        Frames(path)
 
 
 def test_the_preview_in_a_jpeg_is_no_frame(tmp_path):
@@ -153,6 +172,9 @@ def test_hdr_video_gets_its_colours_and_keeps_its_highlights(tmp_path):
     red, white, glint = read_frames(path)[0, :, 8, 8::16].T * 255
     assert red[0] / red[1] > 1.5
     assert 160 < white.min() <= white.max() < glint.min() - 20
+    built = video._tone_map.cache_info().misses
+    assert all(map(torch.equal, Frames(path), Frames(path)))
+    assert video._tone_map.cache_info().misses == built
 
 
 @pytest.mark.parametrize(
@@ -190,6 +212,51 @@ def test_training_folders_take_the_same_files(tmp_path):
     for dataset in (ClipFolder, BurstFolder, MatrixFolder):
         with pytest.raises(ValueError, match="frame11"):
             dataset(tmp_path)[0]
+
+
+def test_one_file_stands_for_a_training_folder(tmp_path):
+    np.save(tmp_path / "a.npy", np.eye(3))
+    (item,) = MatrixFolder(tmp_path / "a.npy")
+    assert torch.equal(item.matrix, torch.eye(3).double())
+    (clip,) = ClipFolder(encode(tmp_path / "a.mp4", [PICTURE] * 3))
+    assert_shows(clip, PICTURE)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"matrix": np.ones((4, 3, 2))}, "one per column"),
+        ({"matrix": np.full((3, 2), np.inf)}, "infinity"),
+        ({"matrix": np.ones((3, 2)), "mask": np.ones((2, 3))}, "does not fit"),
+        ({"matrix": np.ones((3, 2)), "low_rank": np.ones((2, 3))}, "low_rank"),
+        ({"matrix": np.ones((3, 2)), "low_rank": np.full((3, 2), np.nan)}, "low_rank"),
+    ],
+)
+def test_a_matrix_file_that_would_spoil_training_is_named(tmp_path, arrays, cause):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(ValueError, match=rf"a\.npz.*{cause}"):
+        MatrixFolder(tmp_path)[0]
+
+
+def test_a_strangers_file_runs_no_code(tmp_path, capsys):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save(Trap(), path := tmp_path / "checkpoint.pt")
+    np.save(tmp_path / "a.npy", np.array([Trap()]))
+    net = torchlr.get_solver("ialm").unroll(1)
+    recipe = torchlr.training.Recipe(model=net, data=[torch.eye(2)], loss=lambda *_: None)
+    for open_it in (
+        lambda: torchlr.load(path),
+        lambda: torchlr.training.fit(recipe, tmp_path),
+        lambda: MatrixFolder(tmp_path)[0],
+    ):
+        with pytest.raises(ValueError, match=r"checkpoint\.pt|a\.npy"):
+            open_it()
+    assert main(["demo", "--model", str(path), "-o", str(tmp_path / "out")]) == 1
+    assert "checkpoint.pt" in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_truncated_label_file_is_named(tmp_path):

@@ -1,5 +1,8 @@
 """Memory is linear in the input, and a job that cannot fit is refused before it starts."""
 
+import gc
+from itertools import islice
+
 import pytest
 import torch
 from PIL import Image
@@ -9,8 +12,9 @@ import torchlr
 from torchlr.cli import main, reflect
 from torchlr.core import limits
 from torchlr.core.online import Tracker
-from torchlr.data import planted_matrix
+from torchlr.data import planted_matrix, synthetic_clip
 from torchlr.io import VideoWriter, read_frames, read_image
+from torchlr.reflection import selection
 
 
 class LargestTensor(TorchDispatchMode):
@@ -93,6 +97,27 @@ def test_a_command_beyond_memory_names_the_option(little_memory, tmp_path, capsy
     assert main([command, "a.mp4", "-o", "out"]) == 1
     assert "--max-side" in capsys.readouterr().err.splitlines()[-1]
     assert not (tmp_path / "out").exists()
+
+
+def test_a_long_video_is_refused_before_frames_are_picked(little_memory, monkeypatch, capsys):
+    monkeypatch.setattr(selection, "select_views", None)
+    assert main(["reflect", "a.mp4", "--views", "5", "-o", "out"]) == 1
+    assert "--max-side" in capsys.readouterr().err
+
+
+def tensor_bytes():
+    gc.collect()
+    storages = [x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor]
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize("call", ["scan", "stream"])
+def test_memory_does_not_grow_with_the_length_of_a_video(call):
+    frames = [*synthetic_clip(length=16, size=(24, 32)).frames] * 25
+    results = getattr(torchlr.ForegroundDetector(memory=32), call)(frames)
+    before = tensor_bytes()
+    early, late = (tensor_bytes() - before for _ in islice(results, 96, None, 288))
+    assert 0 < late < 1.2 * early
 
 
 def test_a_failed_allocation_gets_one_line(monkeypatch, capsys):

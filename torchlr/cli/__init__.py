@@ -7,6 +7,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from torchlr import __version__
+
 COMMANDS = ("demo", "reflect", "foreground")
 """Modules here, each with a docstring, ``add_arguments(parser)`` and ``run(arguments)``."""
 
@@ -19,6 +21,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torchlr", description="Low-rank decompositions of photos and video."
     )
+    parser.add_argument("--version", action="version", version=f"torchlr {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")

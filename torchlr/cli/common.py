@@ -20,8 +20,10 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a pretrained model's name, or a file from torchlr.save")
 
 
-def load_model(name: str | None, default: type[Model], *others: type) -> Model:
-    """The model that ``--model`` names, which must be of one of the classes; else ``default()``."""
+def load_model(
+    name: str | None, default: type[Model], *others: type, option: str = "--model"
+) -> Model:
+    """The model that the option names, which must be of one of the classes; else ``default()``."""
     import torchlr
 
     if name is None:
@@ -32,9 +34,9 @@ def load_model(name: str | None, default: type[Model], *others: type) -> Model:
         model = torchlr.load(name)
     else:
         known = ", ".join(torchlr.list_pretrained())
-        raise ValueError(f"--model {name} is neither a file nor a pretrained model ({known})")
+        raise ValueError(f"{option} {name} is neither a file nor a pretrained model ({known})")
     if not isinstance(model, (default, *others)):
-        raise ValueError(f"--model {name} is a {type(model).__name__}, not a {default.__name__}")
+        raise ValueError(f"{option} {name} holds {type(model).__name__}, not a {default.__name__}")
     return cast(Model, model)
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from torchlr.cli.common import add_model_argument, check_outputs, load_model, positive_integer
 
 if TYPE_CHECKING:
+    from torchlr.core import Solver
     from torchlr.io import Frames
     from torchlr.video import FrameDetection
 
@@ -30,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--live", action="store_true", help="read the input once, and look only 32 frames ahead"
     )
-    parser.add_argument("--solver", help="a registered solver, in place of the detector's own")
+    parser.add_argument(
+        "--solver", help="in place of the detector's own: a solver's name, or a trained one's file"
+    )
     parser.add_argument(
         "--background-video", action="store_true", help="also write each frame's background"
     )
@@ -42,7 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from torchlr.io import Frames
-    from torchlr.solvers import get_solver
     from torchlr.video import ForegroundDetector
 
     frames, folder = Frames(arguments.input, arguments.max_side), arguments.output
@@ -51,10 +53,19 @@ def run(arguments: argparse.Namespace) -> None:
     _check_folder(folder, frames)
     detector = load_model(arguments.model, ForegroundDetector)
     if arguments.solver:
-        detector.solver = get_solver(arguments.solver)
+        detector.solver = _load_solver(arguments.solver)
     results = (detector.stream if arguments.live else detector.scan)(frames)
     count = _write(results, frames, folder, arguments.background_video)
     print(f"Wrote {count} masks, {OVERLAY} and {BACKGROUND} in {folder}")
+
+
+def _load_solver(name: str) -> "Solver":
+    from torchlr import get_solver, list_pretrained
+    from torchlr.core import Solver
+
+    if name in list_pretrained() or name.endswith(".safetensors"):
+        return load_model(name, Solver, option="--solver")
+    return get_solver(name)
 
 
 def _check_folder(folder: Path, frames: "Frames") -> None:

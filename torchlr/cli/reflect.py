@@ -89,6 +89,8 @@ def _choose_views(
     frames: "Frames", count: int | None, reference: int | None
 ) -> tuple[list[int], int]:
     """The indices of the frames to use, and the reference's position among them."""
+    from tqdm import tqdm
+
     from torchlr.io import Frames
     from torchlr.reflection.selection import PREVIEW_SIDE, select_views
 
@@ -101,19 +103,25 @@ def _choose_views(
         raise ValueError(f"--reference must be from 0 to {total - 1}, not {reference}")
     if total <= (count or MAX_VIEWS):
         return list(range(total)), total // 2 if reference is None else reference
+    count = count or PICKED_VIEWS
+    _require_room(next(iter(frames)), count)  # before the pass over a video, which can be long
     previews = Frames(frames.paths, PREVIEW_SIDE)
-    indices, reference = select_views(previews, count or PICKED_VIEWS, reference)
+    with tqdm(previews, "Picking frames", total, leave=False, unit="frame", delay=2) as progress:
+        indices, reference = select_views(progress, count, reference)
     print("Picked frames", ", ".join(map(str, indices)))
     return indices, indices.index(reference)
 
 
-def _read_views(frames: "Frames", indices: list[int]) -> "Tensor":
+def _require_room(view: "Tensor", count: int) -> None:
     from torchlr.core.limits import require_memory
 
+    require_memory(BYTES_PER_PIXEL * count * view[0].numel(), "lower --max-side or --views")
+
+
+def _read_views(frames: "Frames", indices: list[int]) -> "Tensor":
     for position, view in enumerate(frames.select(indices)):
         if position == 0:
-            needed = BYTES_PER_PIXEL * len(indices) * view[0].numel()
-            require_memory(needed, "lower --max-side or --views")
+            _require_room(view, len(indices))
             views = view.new_empty(len(indices), *view.shape)
         views[position] = view
     return views

@@ -1,4 +1,8 @@
-"""Datasets of a user's own files. Folders are searched at any depth, and hidden files skipped."""
+"""Datasets of a user's own files.
+
+Folders are searched at any depth, and hidden files skipped. One array or video can stand for a
+folder that holds only it.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from torchlr.core.problem import as_tensor, checked_matrix
+from torchlr.core.problem import checked_mask, checked_matrix
 from torchlr.io.frames import Frames, read_frames
 from torchlr.io.pictures import PICTURE_SUFFIXES, PathLike, list_pictures, read_image
 from torchlr.io.video import VIDEO_SUFFIXES
@@ -125,8 +129,11 @@ class BurstFolder(Dataset[BurstItem]):
 
 
 def _files(root: PathLike) -> Iterator[Path]:
-    if not Path(root).is_dir():
+    if not Path(root).exists():
         raise FileNotFoundError(f"there is no folder {root}")
+    if Path(root).suffix.lower() in (*_ARRAY_SUFFIXES, *VIDEO_SUFFIXES) and Path(root).is_file():
+        yield Path(root)
+        return
     for path in sorted(Path(root).iterdir()):
         if not path.name.startswith("."):
             yield from _files(path) if path.is_dir() else [path]
@@ -146,10 +153,20 @@ def _read_matrix(path: Path) -> MatrixItem:
     if "matrix" not in arrays:
         raise ValueError(f"it needs an array named 'matrix', and has {sorted(arrays)}")
     matrix = checked_matrix(arrays["matrix"])
-    mask = ~matrix.isnan() & as_tensor(arrays.get("mask", True), "mask").bool()
+    if matrix.dim() != 2:
+        raise ValueError(
+            f"it holds {tuple(matrix.shape)}, not one matrix: save a file per matrix, or for frames"
+            " (t, h, w), one per column with x.reshape(len(x), -1).T"
+        )
+    mask = ~matrix.isnan() & checked_mask(arrays.get("mask", True), matrix)
+    if matrix[mask].isinf().any():
+        raise ValueError("it holds infinity; mark missing entries with NaN")
+    truth = checked_matrix(arrays["low_rank"]) if "low_rank" in arrays else None
+    if truth is not None and (truth.shape != matrix.shape or not truth.isfinite().all()):
+        raise ValueError(f"its low_rank must be finite and {tuple(matrix.shape)}, as its matrix is")
     return MatrixItem(
         matrix,
-        checked_matrix(arrays["low_rank"]) if "low_rank" in arrays else None,
+        truth,
         None if mask.all() else mask,
         tuple(map(int, arrays["frame_shape"])) if "frame_shape" in arrays else None,
     )

@@ -24,20 +24,28 @@ PICTURE_SUFFIXES = HEIF_SUFFIXES | frozenset(
     {".apng", ".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm"}
     | {".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
 )
+RAW_SUFFIXES = frozenset(
+    {".arw", ".cr2", ".cr3", ".dng", ".nef", ".nrw", ".orf", ".pef", ".raf", ".rw2", ".srw"}
+)
+"""Pillow takes most of these for TIFF, and gives their thumbnail without a word."""
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
 """What Pillow raises for a damaged file; past the first page it no longer translates them."""
 
 
 def list_pictures(folder: PathLike) -> list[Path]:
     """The pictures in a folder, with ``frame2`` before ``frame10``; hidden files are skipped."""
-    pictures = [
-        path
-        for path in Path(folder).iterdir()
-        if path.suffix.lower() in PICTURE_SUFFIXES and path.name[0] != "." and not path.is_dir()
-    ]
+    files = [path for path in Path(folder).iterdir() if path.name[0] != "." and not path.is_dir()]
+    pictures = [path for path in files if path.suffix.lower() in PICTURE_SUFFIXES]
     if not pictures:
+        for path in files:
+            _refuse_raw(path)
         raise ValueError(f"{folder} holds no pictures; for a video, give the file itself")
     return sorted(pictures, key=_natural_order)
+
+
+def _refuse_raw(path: Path) -> None:
+    if path.suffix.lower() in RAW_SUFFIXES:
+        raise ValueError(f"{path} is a camera raw file: export it as JPEG, PNG or TIFF first")
 
 
 def _natural_order(path: Path) -> tuple[list[int | str], str]:
@@ -80,6 +88,7 @@ def decode_pages(path: Path, max_side: int | None, wanted: Iterable[int]) -> Ite
 @contextmanager
 def open_picture(path: PathLike) -> Iterator[Image.Image]:
     """The picture as it is stored. Within the block, a failure to decode it names the file."""
+    _refuse_raw(Path(path))
     if Path(path).suffix.lower() in HEIF_SUFFIXES:
         try:
             import pillow_heif
@@ -90,7 +99,11 @@ def open_picture(path: PathLike) -> Iterator[Image.Image]:
         try:
             yield Image.open(file)
         except UnidentifiedImageError:
-            raise ValueError(f"{path} is not a picture in a format that Pillow reads") from None
+            hint = "; a video needs a usual suffix, such as .mp4"
+            raise ValueError(
+                f"{path} is not a picture in a format that Pillow reads"
+                + hint * (Path(path).suffix.lower() not in PICTURE_SUFFIXES)
+            ) from None
         except Image.DecompressionBombError:
             raise ValueError(
                 f"{path} has more than {2 * (Image.MAX_IMAGE_PIXELS or 0) / 1e6:.0f} megapixels: "

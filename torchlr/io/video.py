@@ -1,5 +1,8 @@
 """Video files, one frame at a time."""
 
+import functools
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -27,6 +30,7 @@ VIDEO_SUFFIXES = frozenset(
     {".3gp", ".asf", ".avi", ".dv", ".flv", ".gif", ".h264", ".m2ts", ".m4v", ".mjpeg", ".mjpg"}
     | {".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm"}
     | {".wmv", ".y4m", ".264", ".265", ".3g2", ".dav", ".h265", ".hevc", ".lrv", ".m2v", ".qt"}
+    | {".divx", ".f4v", ".mod", ".ogg", ".rm", ".rmvb"}
 )
 
 
@@ -89,7 +93,7 @@ class _Converter:
 
         self.size = fit_within(first.width, first.height, max_side)
         self.scaler = VideoReformatter()
-        self.tone_map = _tone_map(first, self.size) if first.color_trc in HDR_CURVES else None
+        self.hdr = first.color_trc in HDR_CURVES
         # Not `rotation`, which takes a mirror image for a half turn.
         matrix: Any = first.side_data.get("DISPLAYMATRIX")
         a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5]
@@ -98,24 +102,31 @@ class _Converter:
         self.flipped = [dim for dim, sign in enumerate(signs, 1) if sign < 0]
 
     def __call__(self, frame: "VideoFrame") -> Tensor:
-        if self.tone_map is None:
-            rgb = self.scaler.reformat(frame, *self.size, "rgb24", interpolation="AREA")
+        if self.hdr:
+            source = frame.width, frame.height, frame.format.name
+            tone_map = _tone_map(source, self.size, (os.getpid(), threading.get_ident()))
+            tone_map.vpush(frame)
+            rgb = tone_map.vpull()
         else:
-            self.tone_map.vpush(frame)
-            rgb = self.tone_map.vpull()
+            rgb = self.scaler.reformat(frame, *self.size, "rgb24", interpolation="AREA")
         pixels = torch.from_numpy(rgb.to_ndarray()).permute(2, 0, 1)
         pixels = pixels.mT if self.transposed else pixels
         return as_image(pixels.flip(self.flipped) if self.flipped else pixels)
 
 
-def _tone_map(like: "VideoFrame", size: tuple[int, int]) -> "Graph":
-    """A filter from HDR to sRGB. `reformat` could do it too, but would clip the highlights."""
+@functools.cache
+def _tone_map(source: tuple[int, int, Any], size: tuple[int, int], owner: object) -> "Graph":
+    """A filter from HDR to sRGB. `reformat` could do it too, but would clip the highlights.
+
+    It is kept because its colour table takes seconds to build. Threads and forked processes cannot
+    share one, so `owner` tells them apart.
+    """
     from av.filter import Graph
 
     graph, (width, height) = Graph(), size
     target = "out_transfer=bt709:out_primaries=bt709:intent=perceptual"
     graph.link_nodes(
-        graph.add_buffer(None, like.width, like.height, like.format, time_base=Fraction(1)),
+        graph.add_buffer(None, *source, time_base=Fraction(1)),
         graph.add("scale", f"{width}:{height}:flags=area:{target}"),
         graph.add("format", "rgb24"),
         graph.add("buffersink"),
