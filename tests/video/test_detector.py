@@ -40,6 +40,10 @@ def crossing(length):
     return [2 * t % 66 for t in range(length)]
 
 
+def as_opencv(frames):
+    return (frames.clamp(0, 1) * 255).round().byte().movedim(1, -1).contiguous().numpy()
+
+
 def masks(results):
     return torch.stack([result.mask for result in results])
 
@@ -134,15 +138,44 @@ def test_fields_are_as_at_the_call_wherever_they_are_read(call, read):
     assert [x.requires_grad for x in found[:3]] == [call is torch.enable_grad] * 3
 
 
-@pytest.mark.parametrize("form", [torch.Tensor.clone, lambda x: x.movedim(1, -1).numpy()])
-def test_reused_buffer_cannot_spoil_a_result(form):
-    frames, _ = film(street(), crossing(18))
-    expected, buffer = ForegroundDetector()(frames).background, form(frames)
-    out = ForegroundDetector()(buffer)
-    buffer[5] = 0.5
+@pytest.mark.parametrize("form", [torch.Tensor.clone, torch.Tensor.half, as_opencv])
+def test_change_of_one_pixel_after_the_call_cannot_spoil_a_result(form):
+    buffer = form(film(street(), crossing(18))[0])
+    expected, out = ForegroundDetector()(buffer).background, ForegroundDetector()(buffer)
+    buffer[17, 1, 1, 1] = 0
     assert torch.equal(out.background, expected)
     with pytest.raises(RuntimeError, match="changed"):
         out.foreground  # noqa: B018
+
+
+def test_fields_depend_on_neither_each_other_nor_later_training():
+    frames, _ = film(street(), crossing(8))
+    net = torchlr.load_pretrained("foreground")
+    with torch.no_grad():
+        pairs = [(net(frames), net(frames)), (next(net.stream(frames)), next(net.stream(frames)))]
+        expected = [[getattr(early, name) for name in FIELDS] for early, _ in pairs]
+        for parameter in net.parameters():
+            parameter.zero_()
+        pairs[1][1].frame.zero_()
+        for (_, late), fields in zip(pairs, expected, strict=True):
+            for name, field in zip(FIELDS, fields, strict=True):
+                assert torch.equal(getattr(late, name), field)
+                getattr(late, name).zero_()
+
+
+def test_distributed_wrapper_finds_the_parameters_behind_lazy_fields():
+    frames, _ = film(street(), crossing(8))
+    net = ForegroundDetector(refiner=MaskRefiner(widths=(4, 8))).unroll(2)
+    (expected,) = torch.autograd.grad(net(frames).probability.mean(), net.refiner.head.bias)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+        wrapped(frames).probability.mean().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert torch.allclose(net.refiner.head.bias.grad, expected)
 
 
 @pytest.mark.parametrize("latency", [1, 32])
@@ -184,6 +217,15 @@ def test_input_forms_agree(find):
     assert f_measure(find(levels.double() / 255), expected) > 0.99
     assert f_measure(find(levels.half() / 255), expected) > 0.99
     assert torch.equal(find(levels[:, 2:]), find(levels[:, 2:].expand(-1, 3, -1, -1)))
+
+
+@pytest.mark.parametrize("reduction", [2, 3, 12])
+def test_eight_bit_frames_are_reduced_like_floats(reduction):
+    images = as_opencv(film(street(size=(61, 83)) + 0.3, crossing(8))[0])
+    detector = ForegroundDetector(reduction=reduction)
+    found, expected = detector(images), detector(torch.from_numpy(images) / 255)
+    for ours, theirs in islice(zip(found, expected, strict=True), 3):
+        assert (ours - theirs).abs().mean() < 1e-4
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 20, 30), (2, 1, 1, 1), (9, 3, 5, 200), (20, 1, 30, 13)])

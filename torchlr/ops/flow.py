@@ -21,7 +21,7 @@ def pixel_grid(size: Size, like: Tensor) -> Tensor:
 
 def extent(size: Size, like: Tensor) -> Tensor:
     """Width and height as ``(2, 1, 1)``, to scale a flow by."""
-    return like.new_tensor(size[::-1]).view(2, 1, 1)
+    return torch.linspace(size[1], size[0], 2, dtype=like.dtype, device=like.device).view(2, 1, 1)
 
 
 def unit_grid(size: Size, like: Tensor) -> Tensor:

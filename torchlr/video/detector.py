@@ -70,7 +70,7 @@ class ForegroundDetector(Component):
             require_memory(frames.numel(), "use scan, which holds few frames", frames.device)
         frames = whole_clip(frames)
         runs = self._look_ahead(iter(frames), iter(frames))
-        return Detection(frames, [verdict for _, verdicts in runs for verdict in verdicts])
+        return Detection(frames, (verdict for _, verdicts in runs for verdict in verdicts))
 
     @torch.no_grad()
     def scan(self, frames: Iterable[Any]) -> Iterator[FrameDetection]:

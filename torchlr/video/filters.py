@@ -4,7 +4,7 @@ They are written with slices, which on a CPU beat torch's pooling and resizing t
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 
 import torch
 import torch.nn.functional as F
@@ -23,26 +23,42 @@ def shrink(images: Tensor, factor: int) -> Tensor:
     """Means of `factor` x `factor` blocks."""
     if factor == 1:
         return images
+    return block_sums(images, factor).mul_(factor**-2)
+
+
+def block_sums(images: Tensor, factor: int) -> Tensor:
+    """Sums of `factor` x `factor` blocks, in the images' own type. `factor` is 2 or more."""
     images = whole_blocks(images, factor)
-    rows = images[..., ::factor, :] + images[..., 1::factor, :]
-    for offset in range(2, factor):
-        rows += images[..., offset::factor, :]
-    blocks = rows[..., ::factor] + rows[..., 1::factor]
-    for offset in range(2, factor):
-        blocks += rows[..., offset::factor]
-    return blocks.mul_(factor**-2)
+    for dim in (-2, -1):
+        first, second, *others = images.unflatten(dim, (-1, factor)).unbind(dim)
+        images = reduce(Tensor.add_, others, first + second)
+    return images
 
 
 def enlarge(images: Tensor, factor: int, size: Size) -> Tensor:
     """Interpolate what `shrink` made from images of `size` back to that size."""
     if factor == 1:
         return images
-    rows = _extend(images, (0, 0, 1, 1)).reshape(1, -1, images.shape[-1])
-    wide = F.interpolate(rows, scale_factor=float(factor), mode="linear")[..., : size[1]]
-    wide = wide.view(*images.shape[:-2], -1, 1, size[1])
-    shares = images.new_tensor([[(row + (factor + 1) % 2 / 2) / factor] for row in range(factor)])
-    large = wide[..., :-1, :, :].addcmul(wide.diff(dim=-3), shares).flatten(-3, -2)
+    wide = _widen(images, factor)[..., None, : size[1]]
+    first = (factor + 1) % 2 / 2 / factor
+    shares = torch.linspace(
+        first, first + 1 - 1 / factor, factor, dtype=wide.dtype, device=wide.device
+    )
+    large = wide[..., :-1, :, :].addcmul(wide.diff(dim=-3), shares[:, None]).flatten(-3, -2)
     return large.narrow(-2, (factor + 1) // 2, size[0])
+
+
+def _widen(images: Tensor, factor: int) -> Tensor:
+    """Images interpolated along their rows, with the first and last row repeated."""
+    if factor == 2:  # Complex numbers are torch's one quick way to interleave columns.
+        padded = _extend(images, (1, 1, 1, 1))
+        halves = (
+            padded[..., 1:-1].lerp(side, 0.25) for side in (padded[..., :-2], padded[..., 2:])
+        )
+        return torch.view_as_real(torch.complex(*halves)).flatten(-2)
+    padded = _extend(images, (0, 0, 1, 1))
+    wide = F.interpolate(padded.reshape(1, -1, padded.shape[-1]), None, float(factor), "linear")
+    return wide.view(*padded.shape[:-1], -1)
 
 
 def blur(images: Tensor, radius: int) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlr.core.images import as_image, as_images
+from torchlr.core.images import as_image, as_images, as_pixels
 from torchlr.video.colour import to_opponent
-from torchlr.video.filters import shrink
+from torchlr.video.filters import block_sums, shrink
 
 Frame = Tensor | np.ndarray
 """One image in any type and layout that `as_image` takes."""
@@ -62,13 +62,32 @@ def floats(frame: Frame) -> Tensor:
     return as_image(frame, "frames")
 
 
+def eight_bit(frame: Frame) -> Tensor:
+    """A copy (c, h, w) of a checked frame, as uint8."""
+    if (pixels := as_pixels(frame)).dtype == torch.uint8:
+        return pixels.clone()
+    levels = floats(frame).detach().mul(255).add_(0.5).clamp_(0, 255)
+    return levels.short().byte()  # In two steps, which is twice as fast.
+
+
 def reduce(frames: Sequence[Frame], factor: int) -> Tensor:
     """The small copies (t, c, h, w), in opponent colours, on which all the work is done."""
-    small = torch.stack([shrink(floats(frame), factor) for frame in frames])
+    small = torch.stack([_shrunk(frame, factor) for frame in frames])
     return to_opponent(as_images(small, "frames"))
 
 
-def fingerprint(frame: Frame) -> int:
-    """A hash of a grid of the frame's values, to tell that its buffer has been used again."""
-    grid = tuple(slice(None, None, side // 16 + 1 if side > 3 else 3) for side in frame.shape)
-    return hash(tuple(frame[grid].flatten().tolist()))
+def _shrunk(frame: Frame, factor: int) -> Tensor:
+    pixels, white = as_pixels(frame), 255 * factor**2
+    if pixels.dtype != torch.uint8 or not 255 < white < 2**15:
+        return shrink(floats(frame), factor)
+    sums = block_sums(pixels.short(), factor)  # Twice as fast as floats of the full size.
+    return sums.to(torch.float32, memory_format=torch.contiguous_format).div_(white)
+
+
+def fingerprint(frame: Frame) -> Tensor:
+    """Checksums of each row and column of the frame's bits, to tell whether it has changed."""
+    pixels = as_pixels(frame).detach()
+    in_order = pixels.movedim(0, -1) if pixels.stride(0) == 1 else pixels
+    integers = getattr(torch, f"int{8 * pixels.itemsize}")
+    bits = in_order.reshape(pixels.shape[1], -1).view(integers)
+    return torch.cat([bits.sum(dim, dtype=integers) for dim in (0, 1)])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchlr.video.frames import Frame, floats
+from torchlr.video.frames import Frame, eight_bit
 
 CAPACITY = 48
 
@@ -41,8 +41,7 @@ def new_keys(run: Run, frames: Sequence[Frame], small: Tensor) -> list[Key]:
         number = run.start + offset
         age = number - run.shot
         if age % (1 if age < 8 else 2 if age < 48 else 4 if age < 128 else 8) == 0:
-            levels = floats(frame).detach().mul(255).add_(0.5).clamp_(0, 255)
-            full = levels.short().byte()  # In two steps, which is twice as fast.
+            full = eight_bit(frame)
             keys.append(Key(number, run.shot, run.poses[offset], small[offset].clone(), full))
     return keys
 

@@ -16,6 +16,8 @@ FEATURES, CONTEXT_FEATURES = 12, 4
 SCALED = [0, 1, 4]
 """The features that the network may scale: the rule's log odds, the change and its surprise."""
 ODDS_SCALE = 8.0
+BATCH_PIXELS = 3 * 2**17
+"""The network takes this many at once, which bounds the memory of its layers."""
 
 
 def features(evidence: Evidence, cues: Cues, context: bool = False) -> Tensor:
@@ -89,6 +91,10 @@ class MaskRefiner(Component):
             nn.init.zeros_(parameter)
 
     def forward(self, maps: Tensor) -> Tensor:
+        batches = maps.split(max(1, BATCH_PIXELS // maps[0, 0].numel()))
+        return torch.cat([self._refine(batch) for batch in batches])
+
+    def _refine(self, maps: Tensor) -> Tensor:
         height, width = size_of(maps)
         levels = [whole_blocks(maps, 2 ** len(self.widths)).to(self.head.weight.dtype)]
         levels[0] = levels[0].contiguous(memory_format=torch.channels_last)

@@ -1,7 +1,8 @@
 """What a foreground detector returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from typing import NamedTuple
@@ -67,6 +68,8 @@ class _Lazy:
             yield
 
 
+# DistributedDataParallel looks for a module's outputs only in containers and dataclasses.
+@dataclass(init=False, repr=False, eq=False)
 class Detection(_Lazy):
     """A clip split into its background and the objects in front of it.
 
@@ -80,12 +83,18 @@ class Detection(_Lazy):
         mask: (t, h, w) bool, where the probability is above one half.
     """
 
-    def __init__(self, frames: Sequence[Frame], verdicts: Sequence[Verdict]) -> None:
+    _verdicts: list[Verdict]
+
+    def __init__(self, frames: Sequence[Frame], verdicts: Iterable[Verdict]) -> None:
         super().__init__()
-        self.mask = torch.cat([verdict.mask for verdict in verdicts])
-        masks = self.mask.split([len(verdict.mask) for verdict in verdicts])
-        self._verdicts = [v._replace(mask=mask) for v, mask in zip(verdicts, masks, strict=True)]
-        self._frames, self._fingerprints = frames, list(map(fingerprint, frames))
+        self._frames, self._verdicts, self._fingerprints = frames, [], list[Tensor]()
+        for verdict in verdicts:  # As they come: no mask is held twice, and frames are in cache.
+            start = len(self._fingerprints)
+            span = slice(start, start + len(verdict.mask))
+            if not start:
+                self.mask = verdict.mask.new_empty(len(frames), *size_of(verdict.mask))
+            self._verdicts.append(verdict._replace(mask=self.mask[span].copy_(verdict.mask)))
+            self._fingerprints += map(fingerprint, frames[span])
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.background, self.foreground, self.probability, self.mask))
@@ -103,7 +112,7 @@ class Detection(_Lazy):
             first = next(pieces)
             advice = "use scan, which holds few frames"
             require_memory(len(self.mask) * first[0].nbytes, advice, first.device)
-            if self._grad and self._verdicts[0].log_odds.requires_grad:
+            if self._grad and any(verdict.log_odds.requires_grad for verdict in self._verdicts):
                 return torch.cat([first, *pieces])
             whole, end = first.new_empty(len(self.mask), *first.shape[1:]), 0
             for piece in chain([first], pieces):
@@ -120,7 +129,7 @@ class Detection(_Lazy):
 
     @cached_property
     def foreground(self) -> Tensor:
-        if list(map(fingerprint, self._frames)) != self._fingerprints:
+        if not all(map(torch.equal, map(fingerprint, self._frames), self._fingerprints)):
             raise RuntimeError(
                 "the frames have changed since the detector saw them: read foreground first"
             )
@@ -146,7 +155,8 @@ class FrameDetection(_Lazy):
 
     @cached_property
     def frame(self) -> Tensor:
-        return floats(self._frame)
+        with self._as_at_the_call():
+            return floats(self._frame).clone()  # The caller may draw on it.
 
     @cached_property
     def probability(self) -> Tensor:
@@ -160,4 +170,5 @@ class FrameDetection(_Lazy):
 
     @cached_property
     def foreground(self) -> Tensor:
-        return self.frame - self.background
+        with self._as_at_the_call():
+            return floats(self._frame) - self._verdict.background(self._span)[0]
