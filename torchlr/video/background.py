@@ -103,7 +103,7 @@ class Background(NamedTuple):
 
 def _add_mixture(base: Tensor, weights: Tensor, images: Tensor) -> Tensor:
     """`base` plus weighted sums (t, c, h, w) of images (r, c, h, w)."""
-    return (weights @ images.flatten(1)).view(-1, *images.shape[1:]).add_(base)
+    return base.flatten().addmm(weights, images.flatten(1)).view(-1, *images.shape[1:])
 
 
 def _local_light(images: Tensor, background: Tensor, seen: Tensor | None) -> Tensor:
@@ -139,31 +139,32 @@ def fit_background(
     contrast = 0.1 + even[:, 0, ::4, ::4].detach().flatten(1).std(1, correction=0).mean() / 2
     plate = clean_plate(even, seen, 0.3 * contrast, rivals=3 * rounds)
     del even
-    start = fitted = plate.picture * gain
-    keys = keys if seen is None else start.lerp(keys, seen)
-    change = keys - start
-    squares = energy(deviation(keys.detach(), fitted.detach()))
+    keys = keys if seen is None else (plate.picture * gain).lerp(keys, seen)
+    fitted, squares = _compare(keys, gain.view(-1, 1), plate.picture[None])
+    squares = squares.detach()
     variance = _first_variance(squares, seen, plate)
     # A change of exposure does not reach all pixels alike: the sky stays white under a cloud.
-    slack = (4 * gain.log() * plate.picture[:1].detach()).square()
+    slack = (4 * gain.log() * plate.picture[:1].detach()).square_()
     count = min(rank, len(keys) // FRAMES_PER_MODE)
     factor = max(1, min(size_of(keys)) // SOLVER_SIDE)
+    start = shrink(plate.picture[0], factor) * gain[:, 0]
     for _ in range(rounds):
         empty = _empty(squares, variance.detach(), slack, contrast)
+        del squares, slack
         empty = empty if seen is None else empty * seen
-        cleaned = shrink(fitted[:, 0].lerp(keys[:, 0], empty[:, 0]), factor)
-        courses = _courses(decompose(cleaned.relu()) - shrink(start[:, 0], factor), count)
+        cleaned = shrink(fitted.lerp(keys[:, 0], empty[:, 0]), factor)
+        courses = _courses(decompose(cleaned.relu()) - start, count)
         courses = torch.cat([gain.view(-1, 1), courses], 1)
-        patterns = _regress(courses, change, empty)
-        fitted = _add_mixture(start, courses, patterns)
-        squares = energy(deviation(keys, fitted))
+        patterns = _regress(courses, keys.addcmul(gain, plate.picture, value=-1), empty)
+        patterns[0] += plate.picture
+        fitted, squares = _compare(keys, courses, patterns)
         freedom = len(keys) / max(len(keys) - count - 1, 1)
         # The earlier estimate counts as half a frame, for pixels that are never seen empty.
         variance = ((squares * empty).sum(0) + variance / 2) / (empty.sum(0) + 0.5)
         variance = freedom * blur(variance, 1)
         squares, slack = squares.detach(), torch.zeros_like(gain)
 
-    mean = plate.picture + patterns[0]
+    mean = patterns[0]
     channels = ops.identity(len(mean), mean)[..., None, None]
     camera = torch.cat([mean[None], channels[:1].expand(1, *mean.shape), channels[1:] * mean[0]])
     stiffness = mean.new_tensor([10] + [1000] * len(mean) + [10] * count)
@@ -174,11 +175,24 @@ def fit_background(
     return Background(mean, torch.cat([camera, patterns[1:]]), stiffness, noise), empty
 
 
+def _compare(keys: Tensor, courses: Tensor, patterns: Tensor) -> tuple[Tensor, Tensor]:
+    """The brightness (k, h, w) of a fit to the keys, and the `energy` of their deviation from it.
+
+    A few keys at a time, so that the fit never exists whole.
+    """
+    step, brightness, squares = max(1, 2**17 // keys[0, 0].numel()), [], []
+    for some, weights in zip(keys.split(step), courses.split(step), strict=True):
+        fitted = (weights @ patterns.flatten(1)).view_as(some)
+        brightness.append(fitted[:, 0].clone())
+        squares.append(energy(deviation(some, fitted)))
+    return torch.cat(brightness), torch.cat(squares)
+
+
 @torch.no_grad()
 def _range(keys: Tensor, fitted: Tensor) -> Tensor:
     """The second lowest and second highest error of brightness, among a dozen key frames."""
     some = slice(None, None, -(-len(keys) // 12))
-    errors = keys[some, 0] - fitted[some, 0]
+    errors = keys[some, 0] - fitted[some]
     return blur(torch.stack([ranked(errors, i % len(errors)) for i in (1, -2)]), 1)
 
 
@@ -194,10 +208,11 @@ def _first_variance(squares: Tensor, seen: Tensor | None, plate: Candidate) -> T
 
 def _empty(squares: Tensor, variance: Tensor, slack: Tensor, contrast: Tensor) -> Tensor:
     """1 where no object is near, from a generous test at three standard deviations."""
-    brightness = squares[:, :1] / (slack + (9 * variance[0] + (0.22 * contrast) ** 2))
-    colour = squares[:, 1:] / (0.1 * slack + (9 * variance[1] + (0.08 * contrast) ** 2))
-    fits = blur((brightness + colour + 1).reciprocal(), 2)
-    return 1 - dilate((5.5 - 10 * fits).clamp(0, 1), 2)
+    excess = squares[:, :1] / (slack + (9 * variance[0] + (0.22 * contrast) ** 2))
+    excess.addcdiv_(
+        squares[:, 1:], (9 * variance[1] + (0.08 * contrast) ** 2).add(slack, alpha=0.1)
+    )
+    return erode(blur(excess.add_(1).reciprocal_(), 2), 2).mul_(10).sub_(4.5).clamp_(0, 1)
 
 
 def _courses(variation: Tensor, count: int) -> Tensor:
@@ -218,7 +233,7 @@ def _regress(courses: Tensor, images: Tensor, weights: Tensor) -> Tensor:
     ridge = courses.new_tensor([0.05] + [0.03 * length] * (count - 1)).diag()[..., None]
     pairs = (courses[:, :, None] * courses[:, None]).flatten(1)
     normal = (pairs.T @ weights.flatten(1)).view(count, count, -1) + ridge
-    right = (courses.T @ (weights * images).flatten(1)).view(count, images.shape[1], -1)
+    right = torch.stack([courses.T @ (weights * x).flatten(1) for x in images.split(1, 1)], 1)
     # Gaussian elimination on whole images; torch.linalg.solve would visit each pixel in turn.
     system, pivots = torch.cat([normal, right], 1), []
     for _ in range(count):
