@@ -100,6 +100,8 @@ def test_written_pictures_and_masks_read_back(tmp_path):
     assert torch.equal(read_image(tmp_path / "b.png")[0], (IMAGE[0] > 0.5).float())
     assert read_image(tmp_path / "a.png", max_side=8).shape == (3, 6, 8)
     assert len(list(tmp_path.iterdir())) == 2
+    with pytest.raises(ValueError, match="max_side must be at least 1"):
+        read_image(tmp_path / "a.png", max_side=-1)
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

@@ -1,3 +1,6 @@
+import signal
+import sys
+
 import pytest
 import torch
 from PIL import Image
@@ -42,6 +45,21 @@ def test_awkward_files_give_the_masks_of_clean_ones_and_a_playable_overlay(frame
     assert_finds(masks(frames), torchlr.ForegroundDetector())
     assert "0/12" in capsys.readouterr().err  # the progress bar
     assert read_frames(frames.parent / "out/overlay.mp4").shape == (12, 3, 46, 62)
+
+
+def test_a_request_to_terminate_leaves_playable_results(frames, tmp_path, monkeypatch):
+    def terminated(detector, frames):
+        yield from detector.stream(PIXELS[:4])
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(torchlr.ForegroundDetector, "scan", terminated)
+    monkeypatch.setattr(sys, "argv", ["torchlr", "foreground", str(frames), "-o", str(tmp_path)])
+    before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        assert main() == 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert len(read_frames(tmp_path / "masks")) == len(read_frames(tmp_path / "overlay.mp4")) == 4
 
 
 def test_a_trained_solver_runs_from_its_file_or_name(frames, tmp_path):

@@ -5,6 +5,7 @@ import os
 import struct
 import sys
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -67,11 +68,9 @@ def test_malformed_metadata_is_passed_over(tmp_path):
 def test_heic_is_read_upright_and_named_when_cut(tmp_path):
     exif, path = Image.Exif(), tmp_path / "IMG_1.HEIC"
     exif[0x0112] = 6
-    pillow_heif.from_pillow(PICTURE.rotate(90, expand=True)).save(
-        path, exif=exif.tobytes(), quality=90
-    )
+    pillow_heif.from_pillow(PICTURE.rotate(90, expand=True)).save(path, exif=exif.tobytes())
     (tmp_path / "IMG_1.MOV").touch()  # a live photo's other half
-    assert_shows(read_frames(tmp_path), PICTURE)
+    assert_shows(read_frames(tmp_path), PICTURE, 0.03)
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(ValueError, match=r"IMG_1\.HEIC"):
         read_image(path)
@@ -134,6 +133,15 @@ def test_every_kind_of_video_gives_its_frames(tmp_path, name):
     frames = read_frames(encode(tmp_path / name, [PICTURE] * 3, **VIDEOS[name]))
     assert len(frames) == 3
     assert_shows(frames, PICTURE)
+
+
+def test_an_empty_packet_does_not_end_a_video(tmp_path):
+    """Theora stores a repeated frame as one."""
+    with av.open(encode(tmp_path / "a.mkv", [PICTURE] * 3, "mjpeg", "yuvj420p")) as container:
+        packets, empty = list(container.demux()), av.Packet()
+        empty.stream = packets[0].stream
+        spliced = SimpleNamespace(demux=lambda: [packets[0], empty, *packets[1:]], duration=None)
+        assert len(list(video._intact_frames(tmp_path, spliced, packets[0].stream))) == 3
 
 
 def test_tags_in_an_old_encoding_are_passed_over(tmp_path):

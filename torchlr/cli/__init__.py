@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -44,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Bad input is reported in one line."""
     arguments = build_parser().parse_args(argv)
     _prepare_process()
+    if argv is None:  # A kill or a scheduler's stop then finishes the files, as Ctrl-C does.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         arguments.run(arguments)
     except (OSError, ValueError, MemoryError) as error:

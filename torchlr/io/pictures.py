@@ -55,6 +55,8 @@ def _natural_order(path: Path) -> tuple[list[int | str], str]:
 
 def fit_within(width: int, height: int, max_side: int | None) -> tuple[int, int]:
     """Width and height, reduced in proportion so that neither exceeds ``max_side``."""
+    if max_side is not None and max_side < 1:
+        raise ValueError(f"max_side must be at least 1, not {max_side}")
     scale = min(1.0, max_side / max(width, height)) if max_side else 1.0
     return max(1, round(width * scale)), max(1, round(height * scale))
 

@@ -17,7 +17,7 @@ from torchlr.core.images import as_image
 from torchlr.io.pictures import PathLike, fit_within, to_bytes
 
 if TYPE_CHECKING:
-    from av import VideoFrame, VideoStream
+    from av import Packet, VideoFrame, VideoStream
     from av.container import InputContainer
     from av.filter import Graph
 
@@ -142,6 +142,17 @@ def _intact_frames(
     FFmpeg reports no truncation itself, and in some formats it seeks only to near a timestamp.
     """
     stream.codec_context.thread_type = "AUTO"
+    for packet in _intact_packets(path, container, stream, start):
+        for frame in stream.decode(packet):
+            if start in (None, frame.pts):  # Earlier frames may be stored after a key frame.
+                start = None
+                yield frame
+
+
+def _intact_packets(
+    path: Path, container: "InputContainer", stream: "VideoStream", start: int | None
+) -> Iterator["Packet | None"]:
+    """The stream's packets from `start`, then None, which draws the decoder's last frames."""
     seconds, begun = 0.0, start is None
     for packet in container.demux():
         if packet.pts is not None and packet.time_base:
@@ -149,10 +160,9 @@ def _intact_frames(
         if packet.stream_index == stream.index and (begun := begun or packet.pts == start):
             if packet.is_corrupt:
                 raise ValueError(f"{path} is truncated or damaged at {seconds:.1f} s")
-            for frame in stream.decode(packet):
-                if start in (None, frame.pts):  # Earlier frames may be stored after a key frame.
-                    start = None
-                    yield frame
+            if packet.size:  # An empty one repeats a frame, but a decoder takes it for the end.
+                yield packet
+    yield None
     stated = (container.duration or 0) / 1e6
     if 0 < seconds < 0.95 * stated - 0.5:
         raise ValueError(f"{path} is truncated: it ends at {seconds:.1f} s of {stated:.1f} s")
