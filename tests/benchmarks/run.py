@@ -10,7 +10,6 @@ import argparse
 import subprocess
 import sys
 import tempfile
-from collections import deque
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -99,12 +98,14 @@ def detect(size, length, how="offline", pretrained=None):
     detector = module("ForegroundDetector", pretrained)
 
     def mog2():
+        cv2.setNumThreads(torch.get_num_threads())
         subtractor = cv2.createBackgroundSubtractorMOG2()
         return [cv2.medianBlur(subtractor.apply(image), 5) for image in images]
 
     ways = {
-        "offline": torch.no_grad()(lambda: detector(frames)),
-        "stream": torch.no_grad()(lambda: deque(detector.stream(frames), maxlen=0)),
+        "offline": torch.no_grad()(lambda: detector(images).mask),
+        "all fields": torch.no_grad()(lambda: tuple(detector(images))),
+        "stream": torch.no_grad()(lambda: [result.mask for result in detector.stream(images)]),
         "backward": lambda: detector.unroll(3)(frames).probability.mean().backward(),
     }
     return Job(ways[how], mog2, "MOG2")
@@ -162,6 +163,7 @@ def groups(folder):
             for how in ("offline", "stream")
             for size, length in (((60, 80), 100), ((240, 320), 300), ((720, 1080), 100))
         }
+        | {"all fields, 300 frames of (240, 320)": case(detect, (240, 320), 300, "all fields")}
         | {"backward, 48 frames of (120, 160)": case(detect, (120, 160), 48, "backward")},
         "pretrained": {name: case(pretrained, name) for name in ("lrpca", "ialm-video")}
         | {"foreground": case(detect, (240, 320), 300, pretrained="foreground")}

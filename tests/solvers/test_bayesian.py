@@ -120,7 +120,7 @@ def test_entry_variances_match_sampling():
     )
     left, right = (means + (roots @ gaussian(20000, 2, 4, 2, 1, seed=4))[..., 0]).unbind(1)
     torch.testing.assert_close(
-        posterior.variances()[0], (left @ right.mT).var(0), rtol=0.06, atol=0
+        posterior.variances().product()[0], (left @ right.mT).var(0), rtol=0.06, atol=0
     )
 
 

@@ -30,6 +30,10 @@ class Layer(NamedTuple):
         """The factor on the default of the hyperparameter `name`: 1 until it is trained."""
         return self.gains[name] if self.gains else 1.0
 
+    def scaled(self, name: str, default: Tensor) -> Tensor:
+        """`default` times its gain, without the call where there is none."""
+        return default * self.gains[name] if self.gains else default
+
 
 class Run(NamedTuple):
     """Where the loop ended. `history` holds one run per iteration, on request."""
@@ -161,7 +165,7 @@ class Iterative(Component):
 
         watcher = observe if keep_iterates or progress or callback else None
         by_fixed_point = self.backward == "implicit" and torch.is_grad_enabled()
-        with torch.autocast(like.device.type, enabled=False):
+        with ops.full_precision(like):
             layers = self._layers(stage, like)
             tracking = torch.is_grad_enabled() and not by_fixed_point
             with torch.set_grad_enabled(tracking), recycling((problem, state)):
@@ -228,7 +232,7 @@ class Iterative(Component):
             before, state = state, self.step(problem, state, Layer(number, {}))
             residual = self._residual(problem, before, state)
             going = residual >= self.tolerance
-            remaining = int(going.sum()) if number + 1 < limit else 0
+            remaining = going.tolist().count(True) if number + 1 < limit else 0
             if watcher is not None or remaining == 0:
                 run = whole(self._report(problem, before, state, residual, number))
                 if watcher is not None:

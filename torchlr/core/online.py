@@ -14,7 +14,7 @@ from torchlr.core import trees
 from torchlr.core.loop import Run
 from torchlr.core.memory import Memory
 from torchlr.core.problem import Problem, as_tensor, checked_mask
-from torchlr.core.scan import as_frames, joined
+from torchlr.core.scan import as_frames, in_stretches, joined
 from torchlr.core.solver import Decomposition, Solver, WarmStart
 from torchlr.core.warmup import any_set, as_problem, chosen, is_blank, with_holes
 
@@ -129,20 +129,22 @@ class Tracker(Solver):
 
     def solve(self, problem: Problem, warm: WarmStart | None, **watch: Any) -> Run:
         memory = None if warm is None else self._resumed(problem, warm)
-        frames, scales = as_frames(problem)
-        runs = []
-        for frame in (
-            tqdm(frames, type(self).__name__, leave=False) if watch["progress"] else frames
-        ):
-            run, memory = self._advance(frame, memory, watch["keep_iterates"])
-            runs.append(run)
-            if watch["callback"] is not None:
-                watch["callback"](len(runs), run.residual)
-        history = tuple(
-            joined([run.history[: depth + 1][-1] for run in runs], scales, memory)
-            for depth in range(max(len(run.history) for run in runs))
-        )
-        return joined(runs, scales, memory)._replace(history=history)
+        name, stretches, count = type(self).__name__, [], 0
+        bar = tqdm(desc=name, total=problem.columns, leave=False) if watch["progress"] else None
+        for stretch in in_stretches(problem):
+            (frames, scales), runs = as_frames(stretch), []
+            for frame in frames:
+                run, memory = self._advance(frame, memory, watch["keep_iterates"])
+                runs.append(run)
+                count += 1
+                if bar is not None:
+                    bar.update()
+                if watch["callback"] is not None:
+                    watch["callback"](count, run.residual)
+            stretches.append(joined(runs, scales=scales))
+        if bar is not None:
+            bar.close()
+        return joined(stretches, memory)
 
     def result(self, matrix: Tensor, problem: Problem, run: Run, sketch: Tensor) -> Decomposition:
         result = super().result(matrix, problem, run, sketch)

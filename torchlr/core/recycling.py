@@ -39,8 +39,10 @@ _active = ContextVar("recycling", default=False)
 
 def recycling(tree: Any) -> AbstractContextManager:
     """The context for a loop over the tensors in `tree`; it does nothing where it would not pay."""
-    pays = ops.eager() and any(x.is_cpu and x.numel() >= _LARGE for x in trees.tensors(tree))
-    return _Recycler() if pays and not _active.get() else nullcontext()
+    if not ops.eager() or _active.get():
+        return nullcontext()
+    pays = any(x.is_cpu and x.numel() >= _LARGE for x in trees.tensors(tree))
+    return _Recycler() if pays else nullcontext()
 
 
 class _Recycler(TorchFunctionMode):
@@ -99,8 +101,9 @@ def _large_result(func: Callable, args: tuple, kwargs: dict) -> tuple[int, ...] 
         shape = torch.Size((*left.shape[:-1], right.shape[-1]) if plain else ())
     else:
         largest = max(operands, key=Tensor.numel)
-        plain = largest.numel() >= _LARGE and largest.is_contiguous()
-        shape = torch.Size(np.broadcast_shapes(*(x.shape for x in operands)) if plain else ())
+        if largest.numel() < _LARGE or not largest.is_contiguous():
+            return None
+        shape = torch.Size(np.broadcast_shapes(*(x.shape for x in operands)))
     usable = shape.numel() >= _LARGE and all(
         type(x) is Tensor
         and x.is_cpu

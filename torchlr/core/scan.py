@@ -1,5 +1,6 @@
 """A matrix as a tracker's frames, and the runs on them as one."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,11 +10,21 @@ from torchlr.core.loop import Run
 from torchlr.core.memory import Memory
 from torchlr.core.problem import Problem, pose
 
+_STRETCH = 32  # columns
+
 
 class Scan(NamedTuple):
     low_rank: Tensor
     sparse: Tensor
     memory: Memory | None
+
+
+def in_stretches(problem: Problem) -> Iterator[Problem]:
+    """A few columns at a time, so that their transposes fit the cache and the runs stay few."""
+    for first in range(0, problem.columns, _STRETCH):
+        columns = (..., slice(first, first + _STRETCH))
+        mask = None if problem.mask is None else problem.mask[columns]
+        yield problem._replace(matrix=problem.matrix[columns], mask=mask)
 
 
 def as_frames(problem: Problem) -> tuple[list[Problem], Tensor]:
@@ -26,7 +37,7 @@ def as_frames(problem: Problem) -> tuple[list[Problem], Tensor]:
         return x.unflatten(0, (problem.columns, -1)).unbind()
 
     mask = None if problem.mask is None else rows(problem.mask) > 0
-    posed = pose(rows(problem.matrix), mask, None, problem.seed)
+    posed = pose(rows(problem.matrix.contiguous()), mask, None, problem.seed)
     masks = [None] * problem.columns if posed.mask is None else each(posed.mask)
     frames = [
         Problem(matrix, mask, scale * problem.scale, problem.frame_shape, problem.seed)
@@ -35,11 +46,21 @@ def as_frames(problem: Problem) -> tuple[list[Problem], Tensor]:
     return frames, torch.cat(each(posed.scale), -1)
 
 
-def joined(runs: list[Run], scales: Tensor, memory: Memory | None) -> Run:
-    """One run over all the columns."""
-    low_rank, sparse = (torch.cat([run.state[i] for run in runs], 1).mT * scales for i in (0, 1))
+def joined(runs: list[Run], memory: Memory | None = None, scales: Tensor | None = None) -> Run:
+    """One run over all the columns: of runs on frames with these `scales`, or else on stretches."""
+
+    def part(pieces: list[Tensor]) -> Tensor:
+        if scales is None:
+            return torch.cat(pieces, -1)
+        return torch.cat(pieces, 1).mT.contiguous() * scales
+
+    low_rank, sparse = (part([run.state[i] for run in runs]) for i in (0, 1))
     iterations, converged, residual, dual = (
         torch.stack([getattr(run, name) for run in runs]) for name in Run._fields[1:5]
     )
-    state = Scan(low_rank, sparse, memory)
-    return Run(state, iterations.amax(0), converged.all(0), residual.amax(0), dual.amax(0))
+    history = tuple(
+        joined([run.history[: depth + 1][-1] for run in runs], memory, scales)
+        for depth in range(max(len(run.history) for run in runs))
+    )
+    worst = iterations.amax(0), converged.all(0), residual.amax(0), dual.amax(0)
+    return Run(Scan(low_rank, sparse, memory), *worst, history)

@@ -136,12 +136,11 @@ class Solver(Iterative):
         recorded = torch.is_grad_enabled() and self.backward == "unrolled" and bool(self.learnable)
         kept_layers = (self.layers or 0) * (recorded + keep_iterates)
         matrix = checked_matrix(matrix, _COPIES + _COPIES_PER_LAYER * kept_layers)
-        with torch.autocast(matrix.device.type, enabled=False):
+        with ops.full_precision(matrix), recycling(matrix):
             problem = pose(matrix, mask, frame_shape, ops.random.seed_from(generator))
             watch = {"keep_iterates": keep_iterates, "progress": progress, "callback": callback}
-            with recycling(problem):
-                problem = problem._replace(setup=self.prepare(problem))
-                run = self.solve(problem, state, **watch)
+            problem = problem._replace(setup=self.prepare(problem))
+            run = self.solve(problem, state, **watch)
             return self.result(matrix, problem, run, _sketch(problem))
 
     def result(self, matrix: Tensor, problem: Problem, run: Run, sketch: Tensor) -> Decomposition:
@@ -149,7 +148,7 @@ class Solver(Iterative):
         low_rank, sparse = self.parts(problem, run.state)
         low_rank = (low_rank * problem.scale).reshape(matrix.shape)
         sparse = (problem.observed(sparse) * problem.scale).reshape(matrix.shape)
-        noise = matrix - low_rank - sparse
+        noise = (matrix - low_rank).sub_(sparse)
         if problem.mask is not None:
             noise = torch.where(problem.mask.reshape(matrix.shape) > 0, noise, 0)
         batch = matrix.shape[:-2]

@@ -1,6 +1,7 @@
 """Batched, differentiable operators, as pure functions."""
 
 from torchlr.ops import random
+from torchlr.ops.bands import in_bands
 from torchlr.ops.decompose import Spectrum
 from torchlr.ops.image import image_gradient, image_gradient_adjoint, solve_screened_poisson
 from torchlr.ops.linalg import (
@@ -20,7 +21,7 @@ from torchlr.ops.linalg import (
     unwiden,
     widen,
 )
-from torchlr.ops.modes import differentiating, eager
+from torchlr.ops.modes import differentiating, eager, full_precision, ruled_out
 from torchlr.ops.prox import (
     clip,
     group_threshold,

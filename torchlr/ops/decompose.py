@@ -40,13 +40,13 @@ def can_start_warm(tall: Tensor) -> bool:
 
 
 def _from_gram(square: Tensor) -> tuple[Tensor, Tensor]:
-    energies, vectors = torch.linalg.eigh(square)
-    return energies.flip(-1).clamp_min(0).sqrt(), vectors.flip(-1)
+    energies, vectors = torch.linalg.eigh(square.neg())  # so that the largest comes first
+    return energies.neg().relu().sqrt(), vectors
 
 
 def _above_rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Values that can be divided by."""
-    return values.maximum(0.1 * torch.finfo(dtype).eps * values[..., :1]).clamp_min(1e-38)
+    return values.maximum(values.narrow(-1, 0, 1) * (0.1 * torch.finfo(dtype).eps)).clamp_min(1e-38)
 
 
 def complete(tall: Tensor, warm: Spectrum | None = None) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ Dims = int | tuple[int, ...]
 MATRIX = (-2, -1)
 _TILE_ENTRIES = 2**20
 _STRIPS = 16
+_THIN = 8  # columns
 
 
 def widen(small: Tensor) -> Tensor:
@@ -32,9 +33,14 @@ def identity(size: int, like: Tensor) -> Tensor:
     return torch.eye(size, dtype=like.dtype, device=like.device)
 
 
+def _is_tiny(x: Tensor) -> bool:
+    """Whether a call on `x` costs more than its arithmetic."""
+    return eager() and x.numel() <= 2**11
+
+
 def norm(x: Tensor, dim: Dims = MATRIX) -> Tensor:
     """The l2 norm over `dim`, which is kept; by default the Frobenius norm, as (..., 1, 1)."""
-    if dim == MATRIX:
+    if dim == MATRIX and not _is_tiny(x):
         # Row by row: one float32 accumulator over millions of entries loses three digits.
         x = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     return torch.linalg.vector_norm(x, dim=dim, keepdim=True)
@@ -42,6 +48,8 @@ def norm(x: Tensor, dim: Dims = MATRIX) -> Tensor:
 
 def peak(x: Tensor) -> Tensor:
     """The largest magnitude in each matrix, as (..., 1, 1)."""
+    if _is_tiny(x):
+        return x.abs().amax(MATRIX, keepdim=True)
     return x.amax(MATRIX, keepdim=True).maximum(-x.amin(MATRIX, keepdim=True))
 
 
@@ -52,13 +60,16 @@ def inner(a: Tensor, b: Tensor) -> Tensor:
 
 def divide(numerator: Tensor | float, denominator: Tensor) -> Tensor:
     """The quotient by a non-negative denominator, and 0 where that vanishes."""
-    usable = denominator > torch.finfo(denominator.dtype).tiny ** 0.5
-    return numerator * (usable / torch.where(usable, denominator, 1))
+    least = torch.finfo(denominator.dtype).tiny ** 0.5
+    return numerator / torch.threshold(denominator, least, torch.inf)
 
 
 def sqrt(x: Tensor) -> Tensor:
     """The square root of the positive part, with a zero gradient at 0."""
-    positive = x > torch.finfo(x.dtype).tiny
+    tiny = torch.finfo(x.dtype).tiny
+    if not differentiating(x):
+        return torch.threshold(x, tiny, 0).sqrt_()
+    positive = x > tiny
     return torch.where(positive, x, 1).sqrt() * positive
 
 
@@ -79,12 +90,18 @@ def _suits_convolution(tall: Tensor, columns: int) -> bool:
 
 
 def product(tall: Tensor, small: Tensor) -> Tensor:
-    """`tall @ small`, by the fastest kernel for a large left factor."""
-    if small.shape[-1] < 8:
-        return tall @ small.mT.contiguous().mT  # MKL is several times as fast on long columns
-    if small.shape[:-2] != tall.shape[:-2] or not _suits_convolution(tall, small.shape[-1]):
+    """`tall @ small`, by the fastest kernel for a large left factor, which may be transposed."""
+    # MKL is several times as fast on long columns, and so are later steps on a thin result.
+    depth, columns = tall.shape[-1], small.shape[-1]
+    if _is_tiny(tall):
         return tall @ small
-    shape = (*tall.shape[:-1], small.shape[-1])
+    if columns < 2 * _THIN and (depth < 2 * _THIN or tall.stride(-2) == 1):
+        return (small.mT @ tall.mT).mT
+    if columns < _THIN or (columns < 2 * _THIN and not _suits_convolution(tall, columns)):
+        return tall @ small.mT.contiguous().mT
+    if small.shape[:-2] != tall.shape[:-2] or not _suits_convolution(tall, columns):
+        return tall @ small
+    shape = (*tall.shape[:-1], columns)
     if differentiating(tall) or differentiating(small) or math.prod(shape) < 2 * _TILE_ENTRIES:
         return _convolve(tall, small)
     # A convolution takes no `out=`, and a fresh large result costs more than its arithmetic.
@@ -119,7 +136,7 @@ def gram(tall: Tensor) -> Tensor:
 def row_tiles(tall: Tensor) -> tuple[Tensor, ...]:
     """`tall` in about equal bands that fit the CPU's cache."""
     count = tall.shape[-2] * tall.shape[-1] // _TILE_ENTRIES + 1 if eager() and tall.is_cpu else 1
-    return tall.chunk(count, -2)
+    return tall.chunk(count, -2) if count > 1 else (tall,)
 
 
 def wide_gram(tall: Tensor) -> Tensor:
@@ -140,7 +157,8 @@ def cholesky(symmetric: Tensor, precision: torch.dtype | None = None) -> Tensor:
     wide = widen(symmetric)
     diagonal = wide.diagonal(dim1=-2, dim2=-1)
     largest = diagonal.amax(-1, keepdim=True)
-    ridge = rounding * wide.shape[-1] * diagonal + 1e-14 * largest + (largest == 0)
+    ridge = largest.logical_not().add(largest, alpha=1e-14)
+    ridge = ridge.add(diagonal, alpha=rounding * wide.shape[-1])
     return torch.linalg.cholesky_ex(wide + ridge.diag_embed()).L
 
 
@@ -163,8 +181,32 @@ def _whitening(tall: Tensor) -> Tensor:
     return unwiden(_triangular_inverse(factor).mT, tall)
 
 
+def _householder(tall: Tensor, conditioning: float) -> tuple[Tensor, Tensor] | None:
+    """LAPACK's Q and R in float64, where they equal the far longer way by `_whitening`.
+
+    It would invent a direction for a dependent column, so each of R's pivots must be within
+    `conditioning` of the largest. Without gradients, last columns of zeros are harmless too.
+    """
+    rows, columns = tall.shape[-2:]
+    if not (eager() and tall.is_cpu and tall.numel() and columns <= min(rows, 2 * _THIN)):
+        return None
+    q, r = torch.linalg.qr(tall.double())
+    pivots = r.detach().diagonal(0, -2, -1).abs()
+    least, most = pivots.aminmax()
+    floor = most.item() / conditioning
+    if least.item() > floor:
+        return q, r
+    if differentiating(tall):
+        return None
+    unused = r.any(-2).flip(-1).cumsum(-1).flip(-1) == 0
+    return (q, r) if ((pivots > floor) | unused).all() else None
+
+
 def orthonormalize(tall: Tensor) -> Tensor:
     """The Q of a thin QR decomposition (..., m, r). Dependent columns come back shorter than 1."""
+    if found := _householder(tall, 1e10):
+        q, r = found
+        return (q * r.detach().diagonal(0, -2, -1).sign().unsqueeze(-2)).to(tall.dtype)
     for _ in range(2):  # the second pass removes what squaring the condition number cost
         tall = product(tall, _whitening(tall))
     return tall
@@ -173,14 +215,16 @@ def orthonormalize(tall: Tensor) -> Tensor:
 def pseudo_inverse(tall: Tensor) -> Tensor:
     """The (..., r, m) matrix that gives least-squares coefficients in a thin basis (..., m, r)."""
     whitening = _whitening(tall)
-    return whitening @ (tall @ whitening).mT
+    return whitening @ product(tall, whitening).mT
 
 
 def spectral_norm(matrix: Tensor, steps: int = 8) -> Tensor:
     """A lower estimate of the largest singular value, (..., 1, 1), by power iteration."""
     tall = matrix if matrix.shape[-2] >= matrix.shape[-1] else matrix.mT
-    row = 1 + random.normal((1, tall.shape[-1]), tall, 0)
-    for _ in range(steps):
-        column = divide(row, norm(row)) @ tall.mT
-        row = divide(column, norm(column)) @ tall
-    return norm(row)
+    row, least = (
+        1 + random.normal((1, tall.shape[-1]), tall, 0),
+        torch.finfo(tall.dtype).tiny ** 0.5,
+    )
+    for side in (tall.mT, tall) * steps:
+        row = (row / norm(row, -1).clamp_min(least)) @ side
+    return norm(row, -1)

@@ -1,5 +1,8 @@
 """How torch is running the code, which decides the shortcuts that are safe."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -8,6 +11,40 @@ from torch.autograd import forward_ad
 def eager() -> bool:
     """Whether Python may branch on tensor values: not under compile, export or `torch.func`."""
     return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+
+
+def full_precision(like: Tensor) -> AbstractContextManager:
+    """A context without autocast on `like`'s device."""
+    kind = like.device.type
+    return (
+        torch.autocast(kind, enabled=False)
+        if not eager() or torch.is_autocast_enabled(kind)
+        else nullcontext()
+    )
+
+
+def numbers(*tensors: Tensor) -> list[Any]:
+    """Detached statistics; as Python numbers if each is one value and reading it is free.
+
+    Arithmetic on a number takes a fiftieth of the time of a torch call. `choose` takes either.
+    """
+    if eager() and all(x.is_cpu and x.numel() == 1 for x in tensors):
+        return [x.item() for x in tensors]
+    return [x.detach() for x in tensors]
+
+
+def choose(condition: Tensor | bool, yes: Tensor | float, no: Tensor | float, like: Tensor) -> Any:
+    """`torch.where` for `numbers`; a tensor comes in `like`'s precision."""
+    if not isinstance(condition, Tensor):
+        return yes if condition else no
+    return torch.where(condition, yes, no if isinstance(no, Tensor) else like.new_full((), no))
+
+
+def ruled_out(flags: Tensor | bool) -> bool:
+    """Whether no flag is set, as far as it is free to look."""
+    if not isinstance(flags, Tensor):
+        return not flags
+    return eager() and flags.is_cpu and not flags.any()
 
 
 def differentiating(tensor: Tensor) -> bool:

@@ -7,8 +7,10 @@ non-negative numbers, or tensors that broadcast against the input.
 import torch
 from torch import Tensor
 
+from torchlr.ops.bands import entrywise
 from torchlr.ops.image import image_gradient, image_gradient_adjoint
-from torchlr.ops.linalg import MATRIX, Dims, divide, norm, sqrt
+from torchlr.ops.linalg import MATRIX, Dims, divide, norm
+from torchlr.ops.modes import ruled_out
 from torchlr.ops.prox import Threshold, clip, soft_threshold
 
 GRADIENT_BOUND = 8.0  # on the squared operator norm of `image_gradient`
@@ -23,6 +25,13 @@ def _exceeds(size: Tensor, cut: Tensor) -> Tensor:
     return (size.detach() - cut.detach()).sign_().relu_()
 
 
+def _log1p(x: Tensor) -> Tensor:
+    """`log1p` of x >= 0 by Kahan's correction; torch's own is ten times as slow on a CPU."""
+    above = (1 + x).clamp_min(1 + torch.finfo(x.dtype).eps)
+    return above.log() * (x / (above - 1))
+
+
+@entrywise
 def capped_threshold(x: Tensor, threshold: Threshold, cap: Threshold) -> Tensor:
     """The prox of `sum(min(|x|, cap))`: soft thresholding that leaves large entries alone.
 
@@ -34,6 +43,7 @@ def capped_threshold(x: Tensor, threshold: Threshold, cap: Threshold) -> Tensor:
     return torch.lerp(soft_threshold(x, threshold), x, _exceeds(x.abs(), jump))
 
 
+@entrywise
 def power_threshold(x: Tensor, threshold: Threshold, power: float) -> Tensor:
     """The prox of `sum(|x|^power) / power`, for a power in (0, 1].
 
@@ -51,10 +61,12 @@ def power_threshold(x: Tensor, threshold: Threshold, power: float) -> Tensor:
     root = size = size.clamp_min(cut + torch.finfo(x.dtype).tiny ** 0.25)
     for _ in range(5 if x.dtype == torch.float64 else 3):
         pull = threshold * root ** (power - 1)
-        root = root - (root - size + pull) / (1 - (1 - power) * pull / root)
+        slope = root.add(pull, alpha=power - 1)
+        root = root.addcdiv((root - size).add_(pull).mul_(root), slope, value=-1)
     return root * sign
 
 
+@entrywise
 def log_threshold(x: Tensor, threshold: Threshold, knee: Threshold) -> Tensor:
     """The prox of the log-sum penalty, `sum(knee * log(1 + |x| / knee))`.
 
@@ -62,10 +74,13 @@ def log_threshold(x: Tensor, threshold: Threshold, knee: Threshold) -> Tensor:
     tensor([0., 3.])
     """
     size = x.abs()
-    root = ((size - knee + sqrt((size + knee) ** 2 - 4 * threshold * knee)) / 2).relu()
+    square = ((size + knee) ** 2 - 4 * threshold * knee).clamp_min(torch.finfo(x.dtype).tiny)
+    root = ((size - knee + square.sqrt()) / 2).relu()
+    if ruled_out(threshold > knee):  # the objective is convex
+        return x.sign() * root
     # The stationary point may be only a local minimum, or not exist.
     saving = root * (size - root / 2)
-    return x.sign() * root * _exceeds(saving, threshold * knee * (root / knee).log1p())
+    return x.sign() * root * _exceeds(saving, threshold * knee * _log1p(root.detach() / knee))
 
 
 def project_ball(x: Tensor, radius: Threshold, dim: Dims = MATRIX) -> Tensor:

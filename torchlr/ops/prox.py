@@ -129,7 +129,7 @@ def hard_threshold(x: Tensor, threshold: Threshold, softness: float = 0.0) -> Te
 def within(x: Tensor, bound: Tensor, softness: float = 0.1) -> Tensor:
     """What `hard_threshold` leaves: `x` with zeros for the entries larger than `bound`."""
     if not _needs_own_derivative(x, bound) and _as_number(bound, x) is not None:
-        above = bound.detach().nextafter(bound.detach() * 2 + 1).item()
+        above = bound.nextafter(bound.new_full((), torch.inf)).item()
         return torch.ops.aten.hardtanh_backward(x, x, -above, above)
     return x - hard_threshold(x, bound, softness)
 
@@ -150,9 +150,9 @@ def order_statistic(x: Tensor, index: int, dim: Dims = MATRIX) -> Tensor:
     if not (eager() and x.is_cpu):
         return x.kthvalue(index + 1, dim, keepdim=True).values
     # NumPy's vectorised selection is several times as fast as `kthvalue`.
-    lines = x.detach().movedim(dim, -1).clone(memory_format=torch.contiguous_format)
-    lines.numpy().partition(index)
-    value = lines[..., index, None].movedim(-1, dim).clone()
+    lines = x.detach().numpy().swapaxes(dim, -1).copy()
+    lines.partition(index)
+    value = torch.from_numpy(lines[..., index, None].swapaxes(dim, -1).copy())
     if differentiating(x):
         return x.gather(dim, (x == value).byte().argmax(dim, keepdim=True))
     return value

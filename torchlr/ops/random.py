@@ -5,9 +5,14 @@ random state alone. Draw without the batch dimension and broadcast, so that a ba
 items solved alone.
 """
 
+import functools
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
+
+_REMEMBERED = 2**12  # entries up to which seeding a generator costs more than drawing them
 
 
 def seed_from(generator: torch.Generator | None) -> int:
@@ -17,8 +22,17 @@ def seed_from(generator: torch.Generator | None) -> int:
     return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
 
+def _values(law: str, shape: tuple[int, ...], key: tuple[int, ...]) -> np.ndarray:
+    return getattr(np.random.default_rng(key), law)(shape)
+
+
+_remembered = functools.lru_cache(maxsize=64)(_values)
+
+
 def _generate(law: str, shape: list[int], key: list[int]) -> Tensor:
-    return torch.from_numpy(getattr(np.random.default_rng(key), law)(shape))
+    if math.prod(shape) > _REMEMBERED:
+        return torch.from_numpy(_values(law, tuple(shape), tuple(key)))
+    return torch.from_numpy(_remembered(law, tuple(shape), tuple(key)).copy())
 
 
 # The compiler cannot look into NumPy's generator, so to it the draw is one opaque operator.

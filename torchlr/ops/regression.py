@@ -6,19 +6,20 @@ To fit the columns instead, pass transposed views. Memory is (m + n) r^2 beyond 
 import torch
 from torch import Tensor
 
-from torchlr.ops.linalg import divide, identity, inverse, sqrt
+from torchlr.ops.linalg import divide, identity, inverse, product, sqrt
 
 _SWEPT_RANK = 10  # up to here, sweeping all rows together beats one LAPACK call per row
 
 
 def outer_products(rows: Tensor) -> Tensor:
     """Each row of (..., n, r) times itself, as (..., n, r, r)."""
-    return rows[..., :, None] * rows[..., None, :]
+    columns = rows.mT.contiguous()  # the long side last, where it vectorises
+    return (columns[..., :, None, :] * columns[..., None, :, :]).movedim(-1, -3)
 
 
 def weighted_sums(weights: Tensor, squares: Tensor) -> Tensor:
     """Sums of `squares` (..., n, r, r) by each row of `weights` (..., m, n): (..., m, r, r)."""
-    return (squares.flatten(-2).mT @ weights.mT).mT.unflatten(-1, squares.shape[-2:])
+    return product(weights, squares.flatten(-2)).unflatten(-1, squares.shape[-2:])
 
 
 def inverses(squares: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ def inverses(squares: Tensor) -> Tensor:
 
 def apply_each(squares: Tensor, rows: Tensor) -> Tensor:
     """Each matrix of (..., m, r, r) times its own row of (..., m, r)."""
-    return (squares * rows[..., None, :]).sum(-1)
+    return (squares.movedim(-3, -1) * rows.mT.contiguous()[..., None, :, :]).sum(-2).mT
 
 
 def weighted_regression(
@@ -63,4 +64,4 @@ def weighted_regression(
     """
     ridge = ridge[..., None] if isinstance(ridge, Tensor) else ridge
     normal = weighted_sums(weights, outer_products(basis)) + ridge * identity(basis.shape[-1], data)
-    return apply_each(inverses(normal), (basis.mT @ (weights * data).mT).mT)
+    return apply_each(inverses(normal), product(weights * data, basis))

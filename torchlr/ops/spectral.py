@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torchlr.ops import decompose
 from torchlr.ops.decompose import Shrink, Spectrum
 from torchlr.ops.linalg import divide, product, unwiden, widen
-from torchlr.ops.modes import differentiating
+from torchlr.ops.modes import differentiating, full_precision
 from torchlr.ops.prox import Threshold
 
 
@@ -101,36 +101,39 @@ def shrink_spectrum(
     if matrix.shape[-2] < matrix.shape[-1]:
         result, spectrum = shrink_spectrum(matrix.mT, shrink, warm)
         return result.mT, spectrum
-    with torch.autocast(matrix.device.type, enabled=False):
+    with full_precision(matrix):
         return _shrink_tall(matrix, shrink, warm)
 
 
 def _shrink_tall(tall: Tensor, shrink: Shrink, warm: Spectrum | None) -> tuple[Tensor, Spectrum]:
     size, tracked, found = tall.shape[-1], differentiating(tall), None
-    if warm is not None:
+    if warm is not None and decompose.can_start_warm(tall):
         warm = Spectrum(warm.values.detach(), warm.vectors.detach())
-        if not tracked and decompose.can_start_warm(tall):
+        if not tracked:
             found = decompose.leading(tall.detach(), shrink, warm)
     values, vectors = found or decompose.complete(tall.detach(), warm)
     width = values.shape[-1]
+    if width < size:
+        shrunk = shrink(F.pad(values, (0, size - width), value=1e-38))
+        weighted = unwiden(vectors * (shrunk[..., :width] / values).unsqueeze(-2), tall)
+        vectors = vectors.to(tall)
+        result = product(product(tall, weighted), vectors.mT)
+        return result, Spectrum(unwiden(shrunk, tall), F.pad(vectors, (0, size - width)))
     if tracked:
         differences = _divided_differences(shrink, values, tall.dtype)
         values, change = _perturb(tall, values, vectors)
-    shrunk = shrink(F.pad(values, (0, size - width), value=1e-38))
-    weighted = vectors * (shrunk[..., :width] / values)[..., None, :]
+    shrunk = shrink(values)
+    weighted = vectors * (shrunk / values).unsqueeze(-2)
     if tracked:
         weighted = weighted + vectors @ (differences * change)
-    if width < size:
-        result = product(product(tall, unwiden(weighted, tall)), vectors.mT.to(tall))
-    else:
-        result = product(tall, unwiden(weighted @ vectors.mT, tall))
-    return result, Spectrum(unwiden(shrunk, tall), F.pad(vectors.to(tall), (0, size - width)))
+    result = product(tall, unwiden(weighted @ vectors.mT, tall))
+    return result, Spectrum(unwiden(shrunk, tall), vectors.to(tall))
 
 
 def soft_shrinkage(threshold: Threshold) -> Shrink:
     """The shrinkage of the nuclear norm, for a threshold shaped as in `svt`."""
     if isinstance(threshold, Tensor):
-        threshold = widen(threshold[..., 0, :] if threshold.dim() > 1 else threshold)
+        threshold = widen(threshold.select(-2, 0) if threshold.dim() > 1 else threshold)
     return lambda values: (values - threshold).relu()
 
 
@@ -181,13 +184,17 @@ def truncated_svd(matrix: Tensor, rank: int | None = None) -> tuple[Tensor, Tens
         found = decompose.leading(matrix.detach(), truncation(rank), guess)
     values, vectors = found or decompose.complete(matrix.detach())
     # Unequal weights, so that symmetric vectors do not sit at a change of sign.
-    lean = torch.arange(2, vectors.shape[-2] + 2, device=vectors.device).to(vectors).log() @ vectors
-    vectors = torch.where(lean[..., None, :] < 0, -vectors, vectors)
+    weights = torch.arange(2, vectors.shape[-2] + 2, dtype=vectors.dtype, device=vectors.device)
+    vectors = torch.where(
+        (weights.log().unsqueeze(-1) * vectors).sum(-2, True) < 0, -vectors, vectors
+    )
     resolved = values > (4 * torch.finfo(matrix.dtype).eps * values[..., :1]).clamp_min(1e-30)
     if tracked:
         inverse_gaps = _inverse_gaps(values, matrix.dtype)
         values, change = _perturb(matrix, values, vectors)
         vectors = vectors[..., :rank] - vectors @ (inverse_gaps * change)[..., :rank]
-    values, vectors = (values * resolved)[..., :rank], vectors[..., :rank]
-    left = product(matrix, unwiden(divide(vectors, values[..., None, :]), matrix))
+    values = values * resolved
+    if rank is not None:
+        values, vectors = values[..., :rank], vectors[..., :rank]
+    left = product(matrix, unwiden(divide(vectors, values.unsqueeze(-2)), matrix))
     return left, unwiden(values, matrix), unwiden(vectors, matrix)

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
+from torchlr.ops.bands import entrywise
 from torchlr.ops.regression import weighted_regression
-from torchlr.solvers.steps.deviations import line_deviations, misfit_level
+from torchlr.solvers.steps.deviations import misfit_level, row_deviations
 from torchlr.solvers.steps.factors import Factors, with_mean
 from torchlr.solvers.steps.refiner import Centred
 
@@ -16,6 +17,13 @@ class State(NamedTuple):
     left: Tensor
     right: Tensor
     widening: Tensor
+
+
+@entrywise
+def _weights(misfit: Tensor, scale: Tensor) -> Tensor:
+    """The slope of the loss over twice the misfit."""
+    root = scale / (scale * scale).addcmul(misfit, misfit)
+    return root * root
 
 
 @register("rsl", family="Basic")
@@ -54,9 +62,9 @@ class RSL(Centred):
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         misfit = self.factors(state).misfit(problem)
-        scale = line_deviations(misfit)[0].maximum(misfit_level(problem, misfit))
-        inverse_scale = 1 / (scale * state.widening * self.width * layer.gain("width"))
-        weights = problem.observed((inverse_scale / (1 + (misfit * inverse_scale) ** 2)) ** 2)
+        scale = row_deviations(misfit).maximum(misfit_level(problem, misfit))
+        scale = scale * (state.widening * self.width * layer.gain("width"))
+        weights = problem.observed(_weights(misfit, scale))
         # Fitted to the misfit, a direction that the data leave open stays where it is.
         left = state.left + weighted_regression(misfit, weights, state.right)
         misfit = Factors(left, state.right).misfit(problem)

@@ -7,7 +7,14 @@ from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.linalg import MATRIX
 from torchlr.ops.regression import outer_products, weighted_sums
-from torchlr.solvers.bayesian.variational import Posterior, Rows, infer_rows, noise_weights
+from torchlr.solvers.bayesian.variational import (
+    Posterior,
+    Rows,
+    column_energies,
+    infer_rows,
+    noise_weights,
+)
+from torchlr.solvers.steps.bands import by_rows
 from torchlr.solvers.steps.deviations import LEAST_DEVIATION
 from torchlr.solvers.steps.factors import Factors, unit_columns
 from torchlr.solvers.steps.frames import neighbourhood_mean
@@ -37,16 +44,21 @@ class SpikeAndSlab(NamedTuple):
         """The variance of the product."""
         return self.probability * self.variance.addcmul(1 - self.probability, self.value**2)
 
-    def slab(self, old: Tensor) -> Tensor:
-        """The variance of the values that are switched on, with `old` counting as one more."""
-        energy = self.probability * self.variance.addcmul(self.value, self.value)
-        return (energy.sum(MATRIX, True) + old) / (self.probability.sum(MATRIX, True) + 1)
+    def totals(self) -> tuple[Tensor, Tensor]:
+        """The expected count of the values that are switched on, and their sum of squares."""
+        energy = ops.inner(self.probability, self.variance.addcmul(self.value, self.value))
+        return self.probability.sum(MATRIX, keepdim=True), energy
 
     def scale(self, rows: Rows) -> Rows:
         """`rows` with each column multiplied by one of these variables."""
         squares = rows.mean**2 + rows.covariance.diagonal(dim1=-2, dim2=-1)
         covariance = rows.covariance * outer_products(self.mean())
         return Rows(rows.mean * self.mean(), covariance + (squares * self.spread()).diag_embed())
+
+
+def _slab(old: Tensor, count: Tensor, energy: Tensor) -> Tensor:
+    """The variance of the values that are switched on, with `old` counting as one more."""
+    return (energy + old) / (count + 1)
 
 
 class State(NamedTuple):
@@ -98,20 +110,22 @@ class BRPCA(Refiner):
         noise = state.noise_variance * layer.gain("noise")
         posterior, values = self._infer_low_rank(problem, state, noise_weights(problem, noise))
         scaled = Posterior(posterior.left, values.scale(posterior.right))
-        misfit = scaled.means().misfit(problem)
+        means, gain = scaled.means(), layer.gain("outlier_odds")
 
-        log_odds = self._outlier_share(problem, state.support).logit(1e-6) * layer.gain(
-            "outlier_odds"
+        def infer_outliers(part: Problem, left: Tensor, share: Tensor) -> tuple[Tensor, ...]:
+            misfit = Factors(left, means.right).misfit(part)
+            outliers = SpikeAndSlab.given(misfit, noise, state.slab, share.logit(1e-6) * gain)
+            outliers = outliers._replace(probability=part.observed(outliers.probability))
+            sparse, spread = outliers.mean(), outliers.spread().sum(-2, keepdim=True)
+            return outliers.probability, sparse, misfit - sparse, spread, *outliers.totals()
+
+        share = self._outlier_share(problem, state.support)
+        support, sparse, rest, spread, *totals = by_rows(
+            infer_outliers, problem, means.left, share, sums=3
         )
-        outliers = SpikeAndSlab.given(misfit, noise, state.slab, log_odds)
-        outliers = outliers._replace(probability=problem.observed(outliers.probability))
-        sparse = outliers.mean()
-        rest = misfit - sparse
-        squares = problem.observed(scaled.variances().addcmul(rest, rest) + outliers.spread())
         counts = problem.rows if problem.mask is None else problem.mask.sum(-2, True).clamp_min(1)
-        noise = squares.sum(-2, keepdim=True) / counts + LEAST_DEVIATION**2
-        slab = outliers.slab(state.slab)
-        return State(posterior, values, outliers.probability, sparse, slab, noise)
+        noise = (column_energies(problem, scaled, rest) + spread) / counts + LEAST_DEVIATION**2
+        return State(posterior, values, support, sparse, _slab(state.slab, *totals), noise)
 
     def factors(self, state: State) -> Factors:
         left, right = state.posterior.means()
@@ -128,7 +142,7 @@ class BRPCA(Refiner):
             state.values,
             torch.ones_like(problem.setup.active),
         )
-        target = (problem.matrix - state.sparse) * weights
+        target = (problem.matrix - state.sparse).mul_(weights)
         right = values.scale(state.posterior.right)
         left = infer_rows(target, weights, right, problem.rows * ones, active)
         right = infer_rows(
@@ -140,13 +154,18 @@ class BRPCA(Refiner):
         noise = 1 / (coupling.diagonal(dim1=-2, dim2=-1)[:, None] + LEAST_DEVIATION**2)
         measured = values.mean() + (evidence - values.mean() @ coupling) * noise
         log_odds = -active.sum(-1, keepdim=True).clamp_min(1).log()
-        values = SpikeAndSlab.given(measured, noise, values.slab(problem.constant(1)), log_odds)
+        slab = _slab(problem.constant(1), *values.totals())
+        values = SpikeAndSlab.given(measured, noise, slab, log_odds)
         return Posterior(left, right), values._replace(probability=values.probability * active)
 
     def _outlier_share(self, problem: Problem, support: Tensor) -> Tensor:
-        share = (support.sum(-1, keepdim=True) + support.mean(MATRIX, True)) / (problem.columns + 1)
+        counts = support.sum(-1, keepdim=True)
+        share = (counts + counts.mean(-2, keepdim=True) / problem.columns) / (problem.columns + 1)
         if problem.frame_shape is None:
             return share
-        earlier = torch.nn.functional.pad(support[..., :-1], (1, 0))
-        crowded = (9 * neighbourhood_mean(earlier, problem.frame_shape) - 4).clamp(0, 1)
-        return share.addcmul(crowded, 0.75 - share)
+
+        def raised(around: Tensor, share: Tensor) -> Tensor:
+            crowded = torch.nn.functional.pad((9 * around[..., :-1] - 4).clamp(0, 1), (1, 0))
+            return share.addcmul(crowded, 0.75 - share)
+
+        return ops.in_bands(raised, neighbourhood_mean(support, problem.frame_shape), share)

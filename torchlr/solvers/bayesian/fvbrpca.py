@@ -2,10 +2,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.linalg import MATRIX
 from torchlr.solvers.bayesian.variational import Posterior, Variational
-from torchlr.solvers.steps.deviations import LEAST_DEVIATION
+from torchlr.solvers.steps.bands import by_rows
+from torchlr.solvers.steps.deviations import LEAST_DEVIATION, observed_count
+from torchlr.solvers.steps.factors import Factors
 
 
 class State(NamedTuple):
@@ -47,16 +50,19 @@ class FVBRPCA(Variational):
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         diffuse = (self.outlier_scale * layer.gain("outlier_scale")) ** 2
-        misfit = self.factors(state).misfit(problem)
-        squares = state.posterior.variances().addcmul(misfit, misfit)
-        inlier = problem.observed(self._inlier(state, squares, diffuse))
-        inliers = inlier.sum(MATRIX, keepdim=True)
-        outliers = problem.rows * problem.columns * problem.share_observed() - inliers
-        log_odds = (inliers + 1).digamma() - (outliers + 1).digamma()
-        noise = (inlier * squares).sum(MATRIX, keepdim=True) / (inliers + 1e-3)
-        noise = (noise + LEAST_DEVIATION**2) * layer.gain("noise")
+        means, variances = self.factors(state), state.posterior.variances()
 
-        weights = problem.observed(inlier * (1 / noise - 1 / diffuse) + 1 / diffuse)
+        def classify(part: Problem, left: Tensor, spread: Tensor) -> tuple[Tensor, ...]:
+            misfit = Factors(left, means.right).misfit(part)
+            squares = (spread @ variances.right.mT).addcmul(misfit, misfit)
+            inlier = part.observed(self._inlier(state, squares, diffuse))
+            return inlier, inlier.sum(MATRIX, keepdim=True), ops.inner(inlier, squares)
+
+        inlier, inliers, energy = by_rows(classify, problem, means.left, variances.left, sums=2)
+        log_odds = (inliers + 1).digamma() - (observed_count(problem) - inliers + 1).digamma()
+        noise = (energy / (inliers + 1e-3) + LEAST_DEVIATION**2) * layer.gain("noise")
+
+        weights = problem.observed((inlier * (1 / noise - 1 / diffuse)).add_(1 / diffuse))
         active, size = problem.setup.active, problem.setup.size
         prior = (layer.gain("prior") / size).expand_as(active)
         posterior = state.posterior.updated(weights * problem.matrix, weights, prior, active)
@@ -68,4 +74,5 @@ class FVBRPCA(Variational):
     def _inlier(self, state: State, squares: Tensor, diffuse: Tensor | float) -> Tensor:
         """The posterior probability of B = 0."""
         at_zero = state.log_odds + (diffuse / state.noise_variance).log() / 2
-        return at_zero.addcmul(squares, (1 / diffuse - 1 / state.noise_variance) / 2).sigmoid()
+        slope = (1 / diffuse - 1 / state.noise_variance) / 2
+        return (squares * slope).add_(at_zero).clamp_min(-40).sigmoid()  # denormals are slow

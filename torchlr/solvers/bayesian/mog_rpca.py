@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
-from torchlr.ops.linalg import MATRIX
 from torchlr.solvers.bayesian.variational import Posterior, Variational
-from torchlr.solvers.steps.mixture import Mixture, component_variances, mix
+from torchlr.solvers.steps.bands import by_rows
+from torchlr.solvers.steps.factors import Factors
+from torchlr.solvers.steps.mixture import Mixture, component_variances, mix, totals
 
 
 class State(NamedTuple):
@@ -50,11 +51,17 @@ class MoGRPCA(Variational):
         return State(Posterior.certain(factors), noise, torch.zeros_like(noise.variance))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
-        offsets = self.factors(state).misfit(problem)[:, None] - state.centres
-        squares = state.posterior.variances()[:, None].addcmul(offsets, offsets)
-        responsibilities = state.noise.responsibilities(problem, squares)
-        counts, variance = component_variances(responsibilities, squares)
-        shift = (responsibilities * offsets).sum(MATRIX, keepdim=True) / (counts + 1)
+        means, variances = self.factors(state), state.posterior.variances()
+
+        def assign(part: Problem, left: Tensor, spread: Tensor) -> tuple[Tensor, ...]:
+            offsets = Factors(left, means.right).misfit(part)[:, None] - state.centres
+            squares = (spread @ variances.right.mT)[:, None].addcmul(offsets, offsets)
+            responsibilities = state.noise.responsibilities(part, squares)
+            return responsibilities, *totals(responsibilities, squares, offsets)
+
+        responsibilities, *sums = by_rows(assign, problem, means.left, variances.left, sums=3)
+        counts, variance = component_variances(*sums[:2])
+        shift = sums[2] / (counts + 1)
         centres, variance = state.centres + shift, (variance - shift**2) * layer.gain("variance")
         # E[log pi], and what E[log tau] / 2 and the centre's uncertainty add to it.
         shape = (counts + 1) / 2
@@ -62,7 +69,7 @@ class MoGRPCA(Variational):
         noise = Mixture(log_share, variance)
 
         weights = noise.precisions(responsibilities)
-        target = weights * problem.matrix - mix(responsibilities, centres / variance)
+        target = mix(responsibilities, -centres / variance).addcmul(weights, problem.matrix)
         prior = state.posterior.relevance() * layer.gain("relevance")
         posterior = state.posterior.updated(target, weights, prior, problem.setup.active)
         return State(posterior, noise, centres)

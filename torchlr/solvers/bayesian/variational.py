@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchlr import ops
 from torchlr.core import Problem
 from torchlr.ops.regression import apply_each, inverses, outer_products, weighted_sums
+from torchlr.solvers.steps.bands import by_rows
 from torchlr.solvers.steps.deviations import LEAST_DEVIATION, observed_mean
 from torchlr.solvers.steps.factors import Factors
 from torchlr.solvers.steps.refiner import Refiner
@@ -44,7 +46,7 @@ def infer_rows(target: Tensor, weights: Tensor, other: Rows, prior: Tensor, acti
     weights = weights.expand(-1, -1, target.shape[-1])
     covariance = inverses(weighted_sums(weights, other.moments()) + prior.diag_embed())
     covariance = covariance * outer_products(active)
-    return Rows(apply_each(covariance, (other.mean.mT @ target.mT).mT), covariance)
+    return Rows(apply_each(covariance, ops.product(target, other.mean)), covariance)
 
 
 class Posterior(NamedTuple):
@@ -58,12 +60,15 @@ class Posterior(NamedTuple):
     def means(self) -> Factors:
         return Factors(self.left.mean, self.right.mean)
 
-    def variances(self) -> Tensor:
-        """The variance of each entry of L, (batch, m, n)."""
+    def variances(self) -> Factors:
+        """Factors of the variance of each entry of L."""
+
+        def side(*squares: Tensor) -> Tensor:
+            return torch.cat([x.flatten(-2).mT for x in torch.broadcast_tensors(*squares)], -2).mT
+
         left, right = self
-        of_left = torch.broadcast_tensors(left.covariance, outer_products(left.mean))
-        of_right = torch.broadcast_tensors(right.moments(), right.covariance)
-        return torch.cat(of_left, -1).flatten(-2) @ torch.cat(of_right, -1).flatten(-2).mT
+        of_left = side(left.covariance, outer_products(left.mean))
+        return Factors(of_left, side(right.moments(), right.covariance))
 
     def relevance(self) -> Tensor:
         """The prior precision that each pair of columns supports; a needless pair's diverges."""
@@ -101,10 +106,21 @@ class SparsePosterior(NamedTuple):
 def first_noise(problem: Problem, misfit: Tensor) -> Tensor:
     """A generous noise variance, since inference lowers it readily and raises it hardly at all."""
     ceiling = (0.2 * problem.setup.size) ** 2
-    return observed_mean(problem, misfit**2).minimum(ceiling) + LEAST_DEVIATION**2
+    return (problem.relative(misfit) ** 2).minimum(ceiling) + LEAST_DEVIATION**2
+
+
+def column_energies(problem: Problem, posterior: Posterior, rest: Tensor) -> Tensor:
+    """Each column's expected sum of squares (batch, 1, n) of `rest`, given L's uncertainty."""
+    left, right = posterior.variances()
+    if problem.mask is None:
+        uncertainty = left.sum(-2, keepdim=True) @ right.mT
+    else:
+        uncertainty = ((left.mT @ problem.mask) * right.mT).sum(-2, keepdim=True)
+    squares = by_rows(lambda part, x: part.observed(x * x).sum(-2, True), problem, rest, sums=1)
+    return squares + uncertainty
 
 
 def infer_noise(problem: Problem, posterior: Posterior, rest: Tensor, spread: Tensor) -> Tensor:
     """The noise variance, from what L and S leave, L's uncertainty, and that of S in `spread`."""
-    squares = problem.observed(posterior.variances().addcmul(rest, rest))
+    squares = column_energies(problem, posterior, rest) / problem.rows
     return observed_mean(problem, squares) + spread + LEAST_DEVIATION**2

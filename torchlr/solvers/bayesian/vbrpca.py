@@ -3,6 +3,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
+from torchlr.ops.linalg import MATRIX
 from torchlr.solvers.bayesian.variational import (
     Posterior,
     SparsePosterior,
@@ -11,7 +12,8 @@ from torchlr.solvers.bayesian.variational import (
     infer_noise,
     noise_weights,
 )
-from torchlr.solvers.steps.deviations import observed_mean
+from torchlr.solvers.steps.bands import by_rows
+from torchlr.solvers.steps.deviations import observed_count
 
 
 class State(NamedTuple):
@@ -23,10 +25,15 @@ class State(NamedTuple):
 
 def infer_sparse(problem: Problem, misfit: Tensor, prior: Tensor, noise: Tensor) -> SparsePosterior:
     """Sparse Bayesian learning of each entry of `misfit`, with MacKay's update of its `prior`."""
-    prior = prior + 1e-4 * noise  # from zero, an entry could never come back
-    shrinkage = problem.observed(prior / (prior + noise))
-    mean = shrinkage * misfit
-    return SparsePosterior(mean, mean * misfit, observed_mean(problem, shrinkage))
+
+    def infer(part: Problem, misfit: Tensor, prior: Tensor) -> tuple[Tensor, ...]:
+        prior = prior + 1e-4 * noise  # from zero, an entry could never come back
+        shrinkage = part.observed(prior / (prior + noise))
+        mean = shrinkage * misfit
+        return mean, mean * misfit, shrinkage.sum(MATRIX, keepdim=True)
+
+    mean, prior, explained = by_rows(infer, problem, misfit, prior, sums=1)
+    return SparsePosterior(mean, prior, explained / observed_count(problem))
 
 
 @register("vbrpca", family="Bayesian")
@@ -55,14 +62,14 @@ class VBRPCA(Variational):
         factors = problem.setup.factors
         misfit = factors.misfit(problem)
         noise = first_noise(problem, misfit)
-        sparse = infer_sparse(problem, misfit, misfit**2 + noise, noise)
+        sparse = infer_sparse(problem, misfit, noise.addcmul(misfit, misfit), noise)
         return State(Posterior.certain(factors, problem.mask is None), *sparse[:2], noise)
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         noise = state.noise_variance * layer.gain("noise")
         weights = noise_weights(problem, noise)
         prior = state.posterior.relevance() * layer.gain("relevance")
-        target = (problem.matrix - state.sparse) * weights
+        target = (problem.matrix - state.sparse).mul_(weights)
         posterior = state.posterior.updated(target, weights, prior, problem.setup.active)
         misfit = posterior.means().misfit(problem)
         sparse = infer_sparse(problem, misfit, state.sparse_variance, noise)

@@ -13,7 +13,8 @@ from torchlr.solvers.bayesian.variational import (
     infer_noise,
     noise_weights,
 )
-from torchlr.solvers.steps.deviations import observed_mean
+from torchlr.solvers.steps.bands import by_rows
+from torchlr.solvers.steps.deviations import observed_count, observed_mean
 
 
 class State(NamedTuple):
@@ -62,7 +63,7 @@ class VBSE(Variational):
             raise ValueError(f"operator must be ({problem.rows}, p), not {tuple(operator.shape)}")
         misfit = factors.misfit(problem)
         noise = first_noise(problem, misfit)
-        variance = misfit**2 + noise
+        variance = noise.addcmul(misfit, misfit)
         if operator is not None:
             # R S is dense, and has bent the start. It counts as noise until sources earn it.
             noise = noise + 2 * observed_mean(problem, misfit**2)
@@ -108,18 +109,24 @@ class VBSE(Variational):
     def _infer_sources(
         self, problem: Problem, misfit: Tensor, prior: Tensor, noise: Tensor
     ) -> SparsePosterior:
-        evidence, precision = self._evidence(problem, misfit, prior, noise)
-        mean, explained = prior * evidence, prior * precision
-        observed = problem.rows * problem.columns * problem.share_observed()
-        freedom = explained.sum(MATRIX, keepdim=True) / observed
-        return SparsePosterior(mean, (prior * (1 - explained).relu()).addcmul(mean, mean), freedom)
+        def infer(part: Problem, misfit: Tensor, prior: Tensor) -> tuple[Tensor, ...]:
+            evidence, precision = self._evidence(part, misfit, prior, noise)
+            mean, explained = prior * evidence, prior * precision
+            variance = (prior * (1 - explained).relu()).addcmul(mean, mean)
+            return mean, variance, explained.sum(MATRIX, keepdim=True)
+
+        if self.operator is None:
+            mean, prior, explained = by_rows(infer, problem, misfit, prior, sums=1)
+        else:
+            mean, prior, explained = infer(problem, misfit, prior)
+        return SparsePosterior(mean, prior, explained / observed_count(problem))
 
     def _evidence(
         self, problem: Problem, misfit: Tensor, prior: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
         """R^T C^-1 misfit and the diagonal of R^T C^-1 R, for each column's covariance C."""
         if self.operator is None:
-            precision = problem.observed(1 / (prior + noise))
+            precision = problem.observed((prior + noise).reciprocal())
             return precision * misfit, precision
         operator = self.operator.to(misfit)
         if problem.mask is not None:

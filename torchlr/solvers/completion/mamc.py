@@ -4,7 +4,7 @@ from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.solvers.steps.deviations import misfit_deviations
+from torchlr.solvers.steps.deviations import line_deviations
 from torchlr.solvers.steps.frames import neighbourhood_mean
 from torchlr.solvers.steps.lagrangian import Lagrangian
 from torchlr.solvers.steps.pursuit import Iterate, Pursuit, Setup, alternate, grown
@@ -59,7 +59,7 @@ class MAMC(Lagrangian, Pursuit):
 
     def prepare(self, problem: Problem) -> Setup:
         setup, change = super().prepare(problem), _change(problem)
-        moving = ops.divide(change, self.motion * misfit_deviations(change))
+        moving = ops.divide(change, self.motion * torch.maximum(*line_deviations(change)))
         return setup._replace(weight=setup.weight * torch.sigmoid(6 - 6 * moving.clamp_max(3)))
 
     def start(self, problem: Problem) -> Iterate:

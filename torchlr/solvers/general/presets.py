@@ -68,7 +68,7 @@ class _KnownRank(_NonConvex):
     def start(self, problem: Problem) -> State:
         # Nothing shrinks the leading components, so outliers that entered them would stay.
         state, needed = super().start(problem), self.needs_robust_start(problem)
-        if ops.eager() and needed.is_cpu and not needed.any():
+        if ops.ruled_out(needed):
             return state
         fit = robust_fit(problem, self.rank)
         threshold = 2 * worst_deviation(fit.misfit(problem)) + LEAST_DEVIATION

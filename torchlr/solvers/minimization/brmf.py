@@ -6,6 +6,7 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.ops.regression import apply_each, inverses, outer_products, weighted_sums
+from torchlr.solvers.steps.bands import by_rows
 from torchlr.solvers.steps.deviations import LEAST_DEVIATION, misfit_level
 from torchlr.solvers.steps.factors import Factors
 from torchlr.solvers.steps.refiner import Refiner, Start
@@ -25,11 +26,11 @@ def draw_inverse_gaussian(centre: Tensor, rate: Tensor, normal: Tensor, uniform:
 
     By the transformation of Michael, Schucany and Haas, 1976.
     """
-    spread = (0.5 * normal**2 + 1e-8) / rate
-    larger = centre + spread + spread.sqrt() * spread.add(centre, alpha=2).sqrt()
+    spread = rate.new_full((), 1e-8).addcmul(normal, normal, value=0.5) / rate
+    larger = (centre + spread).addcmul(spread.sqrt(), spread.add(centre, alpha=2).sqrt())
     ratio = centre / larger
-    flipped = (uniform.addcmul(uniform, ratio.detach()) - 1).sign_().relu_()
-    return larger * (1 - flipped) + flipped * centre * ratio
+    flipped = uniform.addcmul(uniform, ratio.detach()).sub_(1).sign_().relu_()
+    return larger.addcmul(flipped, larger, value=-1).addcmul(flipped * centre, ratio)
 
 
 def _draw_rows(
@@ -41,7 +42,7 @@ def _draw_rows(
     prior = (count + 1) * ops.inverse(scatter + setup.size * ops.identity(old.shape[-1], old))
     pull = count / (count + 2) * mean @ prior + normal @ ops.unwiden(ops.cholesky(prior).mT, old)
     covariances = inverses(weighted_sums(weights, outer_products(other)) + prior[:, None])
-    return apply_each(covariances, (other.mT @ target.mT).mT + pull) * setup.active
+    return apply_each(covariances, ops.product(target, other) + pull) * setup.active
 
 
 @register("brmf", family="Low-rank minimisation")
@@ -94,9 +95,17 @@ class BRMF(Refiner):
             first = (6 * layer.number + use) * 1021 % _OFFSETS
             return pool[:, first : first - _OFFSETS].unflatten(-1, matrix.shape[-2:])
 
-        def draw(centre: Tensor, rate: Tensor, use: int) -> Tensor:
-            noise = window(normals, use), window(uniforms, use)
-            return draw_inverse_gaussian(centre, rate, *noise)
+        def draw_noise(part: Problem, misfit: Tensor, old: Tensor, *draws: Tensor) -> tuple:
+            """Each entry's rate and precision, and a noisy target for each factor."""
+            variance = draw_inverse_gaussian(misfit.abs() * old.rsqrt(), old, *draws[:2])
+            variance = variance + LEAST_DEVIATION**2
+            padded = variance + floor
+            rate = draw_inverse_gaussian(padded.rsqrt() * tail, padded, *draws[2:4])
+            root = part.observed(variance.rsqrt())
+            weights = root * root
+            target = weights * part.matrix
+            targets = (target.addcmul(root, normal) for normal in draws[4:])
+            return part.filled(rate.clamp_min(1e-6), old), weights, *targets
 
         def draw_rows(
             target: Tensor, weights: Tensor, old: Tensor, other: Tensor, use: int
@@ -105,17 +114,13 @@ class BRMF(Refiner):
             return _draw_rows(target, weights, old, other, setup, normal)
 
         misfit = state.sample.misfit(problem)
-        variance = draw(misfit.abs() * state.rate.rsqrt(), state.rate, 0) + LEAST_DEVIATION**2
-        padded = variance + (misfit_level(problem, misfit) * layer.gain("noise")) ** 2
-        rate = draw(padded.rsqrt() * (layer.gain("tail") / setup.size), padded, 1)
-        rate = problem.filled(rate.clamp_min(1e-6), state.rate)
-
-        root = problem.observed(variance.rsqrt())
-        weights = root * root
-        target = weights * matrix
-        left = draw_rows(target.addcmul(root, window(normals, 2)), weights, left, right, 2)
-        target = target.addcmul(root, window(normals, 3))
-        sample = Factors(left, draw_rows(target.mT, weights.mT, right, left, 3))
+        floor = (misfit_level(problem, misfit) * layer.gain("noise")) ** 2
+        tail = layer.gain("tail") / setup.size
+        draws = [window(pool, use) for use in (0, 1) for pool in (normals, uniforms)]
+        draws += [window(normals, 2), window(normals, 3)]
+        rate, weights, *targets = by_rows(draw_noise, problem, misfit, state.rate, *draws)
+        left = draw_rows(targets[0], weights, left, right, 2)
+        sample = Factors(left, draw_rows(targets[1].mT, weights.mT, right, left, 3))
         share = 1 / (state.sweeps + 1 - self.burn_in).clamp_min(1)
         low_rank = torch.lerp(state.low_rank, sample.product(), share)
         return State(sample, rate, low_rank, state.sweeps + 1)

@@ -110,7 +110,7 @@ class DECOLOR(Solver):
 
         for _ in range(_IMPUTATIONS):
             filled = low_rank.lerp(problem.matrix, background)
-            left = ops.orthonormalize(filled @ right)
+            left = ops.orthonormalize(ops.product(filled, right))
             core = left.mT @ filled
             low_rank = left @ ops.shrink_spectrum(core, shrink)[0]
             right = ops.orthonormalize(core.mT)

@@ -3,8 +3,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
+from torchlr.solvers.steps.bands import by_rows
 from torchlr.solvers.steps.factors import Factors
-from torchlr.solvers.steps.mixture import Mixture, component_variances
+from torchlr.solvers.steps.mixture import Mixture, component_variances, totals
 from torchlr.solvers.steps.refiner import Refiner
 from torchlr.solvers.steps.refits import weighted_sweep
 
@@ -47,9 +48,13 @@ class LRMFMoG(Refiner):
         return State(factors, Mixture.covering(problem, factors.misfit(problem), self.components))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
-        squares = state.factors.misfit(problem)[:, None] ** 2
-        responsibilities = state.noise.responsibilities(problem, squares)
-        counts, variance = component_variances(responsibilities, squares)
+        def assign(part: Problem, left: Tensor) -> tuple[Tensor, ...]:
+            squares = Factors(left, state.factors.right).misfit(part)[:, None] ** 2
+            responsibilities = state.noise.responsibilities(part, squares)
+            return responsibilities, *totals(responsibilities, squares)
+
+        responsibilities, *sums = by_rows(assign, problem, state.factors.left, sums=2)
+        counts, variance = component_variances(*sums)
         noise = Mixture(counts.log() * layer.gain("share"), variance * layer.gain("variance"))
         weights = noise.precisions(responsibilities)
         return State(weighted_sweep(problem, state.factors, weights), noise)

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Problem
+from torchlr.ops.regression import apply_each
 from torchlr.solvers.steps.factors import Factors
 from torchlr.solvers.steps.refiner import Refiner, Start
 
@@ -16,25 +17,25 @@ Prox = Callable[[Tensor, Tensor], Tensor]
 
 
 def coordinate_sweep(
-    rows: Tensor, target: Tensor, normal: Tensor, prox: Prox | None = None
+    rows: Tensor, target: Tensor, normal: Tensor, prox: Prox | None = None, sweeps: int = 1
 ) -> Tensor:
-    """One pass over the columns of `rows` (batch, m, r) on `u^T N u / 2 - t^T u`, with u >= 0.
+    """Passes over the columns of `rows` (batch, m, r) on `u^T N u / 2 - t^T u`, with u >= 0.
 
     `target` holds each row's t, and `normal` (batch, m or 1, r, r) its N. `prox(column, step)`
     replaces the projection. Columns without curvature stay as they are.
     """
-    steps = ops.divide(1, normal.diagonal(dim1=-2, dim2=-1))
-    columns = list(rows.unbind(-1))
-    slope = (normal * rows[..., None, :]).sum(-1) - target
-    for k, old in enumerate(columns):
-        free = old - slope[..., k] * steps[..., k]
-        columns[k] = free.relu() if prox is None else prox(free, steps[..., k])
-        slope = slope.addcmul(normal[..., k], (columns[k] - old)[..., None])
-    return torch.stack(columns, -1)
+    slope = (apply_each(normal, rows) - target).mT  # the long side last, where it vectorises
+    steps = ops.divide(1, normal.diagonal(dim1=-2, dim2=-1).mT).unbind(-2)
+    couplings, columns = normal.movedim(-3, -1).contiguous().unbind(-2), list(rows.unbind(-1))
+    for k in list(range(len(columns))) * sweeps:
+        free = columns[k].addcmul(slope[..., k, :], steps[k], value=-1)
+        old, columns[k] = columns[k], free.relu() if prox is None else prox(free, steps[k])
+        slope = slope.addcmul(couplings[k], (columns[k] - old)[..., None, :])
+    return torch.stack(columns, -2).mT
 
 
 def _normal_equations(other: Tensor, whole: Factors) -> tuple[Tensor, Tensor]:
-    return whole.left @ (whole.right.mT @ other), ops.gram(other)[:, None]
+    return ops.product(whole.left, whole.right.mT @ other), ops.gram(other)[:, None]
 
 
 def _damped_fit(rows: Tensor, other: Tensor, whole: Factors) -> Tensor:
@@ -43,7 +44,8 @@ def _damped_fit(rows: Tensor, other: Tensor, whole: Factors) -> Tensor:
     normal = normal[:, 0]
     diagonal = normal.diagonal(dim1=-2, dim2=-1)
     damping = 3e-3 * diagonal + 1e-4 * diagonal.amax(-1, keepdim=True)
-    return rows + (target - rows @ normal) @ ops.inverse(normal + damping.diag_embed())
+    pull = target - ops.product(rows, normal)
+    return ops.product(pull, ops.inverse(normal + damping.diag_embed())) + rows
 
 
 def nonnegative_factors(factors: Factors) -> Factors:

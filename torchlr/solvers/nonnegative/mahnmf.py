@@ -78,7 +78,7 @@ class MahNMF(NonNegative):
         for k in range(self.inner_steps):
             factors = Factors(other, ahead) if turned else Factors(ahead, other)
             pull = ops.clip(factors.misfit(problem), width)
-            descent = (other.mT @ pull).mT if turned else pull @ other
+            descent = ops.product(pull.mT if turned else pull, other)
             previous, rows = rows, ahead.addcmul(descent, step).relu()
             ahead = torch.lerp(rows, previous, -(k + 1) / (k + 4))
         return rows

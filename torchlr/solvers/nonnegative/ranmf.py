@@ -69,13 +69,11 @@ class RANMF(NonNegative):
             return ops.group_threshold(column.relu(), tau * step, -1)
 
         normal = ops.gram(right)
-        fitted, target = left, rest @ right + left @ normal
-        for _ in range(3):
-            fitted = coordinate_sweep(fitted, target, normal[:, None], shrink)
+        target = ops.product(left, normal) + ops.product(rest, right)
+        fitted = coordinate_sweep(left, target, normal[:, None], shrink, sweeps=3)
         target = (fitted.mT @ rest).mT + right @ (left.mT @ fitted)
         normal = ops.gram(fitted)[:, None]
-        for _ in range(3):
-            right = coordinate_sweep(right, target, normal, lambda column, _: column.clamp(0, 1))
+        right = coordinate_sweep(right, target, normal, lambda x, _: x.clamp(0, 1), sweeps=3)
         return State(Factors(fitted, right), sparse, CLOSING * state.gap)
 
     def factors(self, state: State) -> Factors:

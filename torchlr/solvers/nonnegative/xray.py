@@ -69,7 +69,8 @@ class XRay(NonNegative):
         matrix, (left, right) = problem.matrix, state.factors
         missing = (state.anchors < 0) * problem.setup.active
         slot = missing * (missing.cumsum(-1) == 1)
-        anchor = self._next_anchor(problem, state)
+        complete = ops.ruled_out(missing)
+        anchor = state.anchors[..., :1] * 0 if complete else self._next_anchor(problem, state)
         if self.refit:
             weights = self._weights(problem, state.factors.misfit(problem))
             fitted = _project(matrix.mT, weights.mT, right, left, layer)
@@ -117,8 +118,6 @@ def _rows(matrix: Tensor, numbers: Tensor) -> Tensor:
 def _project(matrix: Tensor, weights: Tensor, rows: Tensor, other: Tensor, layer: Layer) -> Tensor:
     """Towards the non-negative weighted least-squares coefficients of the rows of `matrix`."""
     normal = weighted_sums(weights.expand(-1, -1, matrix.shape[-1]), outer_products(other))
-    target = (other.mT @ (weights * matrix).mT).mT
-    fitted = rows
-    for _ in range(8):
-        fitted = coordinate_sweep(fitted, target, normal)
+    target = ops.product(weights * matrix, other)
+    fitted = coordinate_sweep(rows, target, normal, sweeps=8)
     return (rows + layer.gain("step") * (fitted - rows)).relu()

@@ -1,6 +1,8 @@
 from torch import Tensor
 
 from torchlr.core import Layer, Problem, register
+from torchlr.solvers.steps.bands import by_rows
+from torchlr.solvers.steps.clipping import LOG2_E
 from torchlr.solvers.steps.deviations import misfit_level
 from torchlr.solvers.steps.factors import Factors
 from torchlr.solvers.steps.frames import neighbourhood_mean
@@ -48,19 +50,25 @@ class IRLS(Refiner):
     def step(self, problem: Problem, state: Factors, layer: Layer) -> Factors:
         misfit = state.misfit(problem)
         noise = misfit_level(problem, misfit)
-        error = misfit.abs() / noise
-        fade = self._fade(problem, error, self.decay * layer.gain("decay"))
-        sizes = (error * fade).clamp_min(0.1)
-        row_norms = (sizes**self.alpha).mean(-1, keepdim=True) ** (1 / self.alpha)
-        weights = fade * fade * row_norms ** (self.beta - self.alpha)
-        if self.alpha != 2:
-            weights = weights * sizes ** (self.alpha - 2)
-        ridge = noise * self.ridge * layer.gain("ridge")
-        return weighted_sweep(problem, state, problem.observed(weights), ridge)
+        size = misfit.abs()
+        around = (
+            size if problem.frame_shape is None else neighbourhood_mean(size, problem.frame_shape)
+        )
+        decay = self.decay * layer.gain("decay") / noise
 
-    def _fade(self, problem: Problem, error: Tensor, decay: Tensor | float) -> Tensor:
-        if problem.frame_shape is not None:
-            error = error.maximum(neighbourhood_mean(error, problem.frame_shape))
-        # Relative to the row's best entry, so that a row which fits badly throughout can recover.
-        error = error - problem.filled(error, error.amax(-1, keepdim=True)).amin(-1, keepdim=True)
-        return (error * -decay).clamp(-20, 0).exp()
+        def weigh(part: Problem, size: Tensor, around: Tensor) -> Tensor:
+            fade = _fade(part, size.maximum(around), decay)
+            sizes = (size * fade / noise).clamp_min(0.1)
+            row_norms = (sizes**self.alpha).mean(-1, keepdim=True) ** (1 / self.alpha)
+            weights = part.observed(fade * fade * row_norms ** (self.beta - self.alpha))
+            return weights if self.alpha == 2 else weights * sizes ** (self.alpha - 2)
+
+        ridge = noise * self.ridge * layer.gain("ridge")
+        return weighted_sweep(problem, state, by_rows(weigh, problem, size, around), ridge)
+
+
+def _fade(problem: Problem, error: Tensor, decay: Tensor) -> Tensor:
+    # Relative to the row's best entry, so that a row which fits badly throughout can recover.
+    seen = error if problem.mask is None else problem.filled(error, error.amax(-1, keepdim=True))
+    exponent = (error - seen.amin(-1, keepdim=True)) * (-LOG2_E * decay)
+    return exponent.clamp(-20 * LOG2_E, 0).exp2()

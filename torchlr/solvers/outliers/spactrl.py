@@ -65,7 +65,7 @@ class SpaCtrl(Centred):
         shift = rest.mean(-1, keepdim=True)
         rest = rest - shift
         scores = state.scores + (state.basis.mT @ rest).mT
-        pulled = rest @ scores + state.basis @ (state.scores.mT @ scores)
+        pulled = ops.product(rest, scores) + state.basis @ (state.scores.mT @ scores)
         # Among equally good bases, the one nearest to the last.
         basis = ops.polar(pulled + 1e-4 * ops.norm(pulled) * state.basis)
         return State(state.mean + shift, basis, scores, sparse)

@@ -7,7 +7,7 @@ from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
 from torchlr.solvers.steps.clipping import discounted
 from torchlr.solvers.steps.deviations import robust_deviation, winsorize
-from torchlr.solvers.steps.factors import Factors, largest_move
+from torchlr.solvers.steps.factors import Factors, corrected, largest_move
 from torchlr.solvers.steps.rank import active_columns
 from torchlr.solvers.steps.refits import partial_svd
 
@@ -67,13 +67,13 @@ class FPCP(Solver):
         return State(Factors(*factors), problem.matrix, problem.constant(1), problem.constant(0))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
-        allowed, (left, right) = problem.setup, state.factors
+        allowed = problem.setup
         index = torch.arange(allowed.shape[-1], device=allowed.device)
         # A - S is L plus what thresholding left of the misfit.
         rest = ops.clip(state.misfit, state.threshold)
         if layer.number == 0:  # no threshold yet, unless this is a warm start
             rest = torch.where(state.threshold == 0, winsorize(state.misfit), rest)
-        target = rest.baddbmm(left, right.mT)
+        target = corrected(state.factors, rest)
         active = allowed * (index < state.rank)
         factors = partial_svd(target, active, problem.seed, state.factors)
         values = ops.norm(factors.left.detach(), -2)
@@ -83,7 +83,8 @@ class FPCP(Solver):
         if self.threshold is None:
             threshold = _DEVIATIONS * robust_deviation(misfit, problem.mask)
             # A row or column that is still far off needs a threshold that lets it move.
-            moving = (_CAUTION * largest_move(state.factors, factors)).minimum(state.threshold)
+            move = largest_move(state.factors, factors, orthogonal=True)
+            moving = (_CAUTION * move).minimum(state.threshold)
             threshold = threshold.maximum(moving).maximum(_DECAY * state.threshold)
         else:
             threshold = self.threshold / problem.scale

@@ -1,15 +1,16 @@
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.ops.linalg import MATRIX
+from torchlr.ops.modes import choose, numbers
+from torchlr.solvers.steps.deviations import observed_mean
 from torchlr.solvers.steps.lagrangian import Lagrangian
 from torchlr.solvers.steps.pursuit import Iterate, Pursuit, grown, shrink_nuclear
 
 _FAST = 2.2
+_SPARSE, _DENSE = 19 / 64, 45 / 64  # shares of S, exact in every precision
 _PATIENCE = 40  # iterations after which the penalty only grows, so that the loop ends
 
 
@@ -44,6 +45,7 @@ class IALM(Lagrangian, Pursuit):
         sparse_prox: Replaces soft thresholding. It is called with the matrix, the threshold,
             `frame_shape` and the layer's number.
 
+    >>> import torch
     >>> out = IALM()(torch.ones(50, 40) + 5 * torch.eye(50, 40))
     >>> int((out.sparse.abs() > 0.1).sum()), bool(out.converged)
     (40, True)
@@ -66,19 +68,21 @@ class IALM(Lagrangian, Pursuit):
         return State(*zero, problem.constant(1))._replace(dual=matrix / dual_norm)
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
-        penalty = state.penalty * layer.gain("penalty")
-        level = problem.setup.weight * layer.gain("sparse_weight") / penalty
-        shifted = problem.matrix.addcmul(state.dual, 1 / penalty)
+        penalty = layer.scaled("penalty", state.penalty)
+        size = penalty.reciprocal()
+        level = layer.scaled("sparse_weight", problem.setup.weight) * size
+        shifted = problem.matrix.addcmul(state.dual, size)
         rest, threshold = shifted - state.low_rank, problem.observed(level)
         if self.sparse_prox is None:
             sparse = ops.soft_threshold(rest, threshold)
         else:
             sparse = self.sparse_prox(rest, threshold, problem.frame_shape, layer.number)
-        low_rank, spectrum = shrink_nuclear(shifted.sub_(sparse), 1 / penalty, state.spectrum)
+        low_rank, spectrum = shrink_nuclear(shifted.sub_(sparse), size, state.spectrum)
         gap = (problem.matrix - low_rank).sub_(sparse)
-        dual = state.dual.addcmul(gap, penalty * layer.gain("dual_step"))
-        after = State(low_rank, sparse, dual, penalty, spectrum, problem.relative(gap.detach()))
-        growth = self.growth or _pace(problem, layer, state, after, gap.detach(), level.detach())
+        dual = state.dual.addcmul(gap, layer.scaled("dual_step", penalty))
+        gap = gap.detach()
+        after = State(low_rank, sparse, dual, penalty, spectrum, problem.relative(gap))
+        growth = self.growth or _pace(problem, layer, state, after, gap, level)
         return after._replace(penalty=grown(penalty, growth, problem.setup.spectral_norm))
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
@@ -95,14 +99,16 @@ def _pace(
     S is, and the longer the rank keeps rising, the less there is of an exact split to wait for.
     """
     stride = problem.rows * problem.columns // 2**17 | 1  # a sample is enough for a share
-    sample = problem.observed(after.sparse.detach()).flatten(1)[:, None, ::stride]
-    share = sample.sign().abs_().mean(MATRIX, keepdim=True) / problem.share_observed()
-    hopeful = (share > 0) & (share < 0.7)
-    if ops.eager() and share.is_cpu and not hopeful.any():
+    sample = problem.observed(after.sparse.detach())
+    sample = sample if stride == 1 else sample.flatten(1)[:, None, ::stride]
+    (share,) = numbers(observed_mean(problem, sample.sign().abs_()))
+    hopeful = (share > 0) & (share < _DENSE)
+    if ops.ruled_out(hopeful):
         return _FAST
     travel = ops.peak(after.low_rank.detach() - before.low_rank.detach())
-    ranks = [state.spectrum.values.count_nonzero(-1)[:, None, None] for state in (before, after)]
-    near_split = (share < 0.3) & ((ranks[1] <= ranks[0]) | (ranks[0] == 0) | (layer.number < 2))
-    stranding = (travel > ops.peak(gap)) & (share < 0.3) & (layer.number < _PATIENCE)
-    cautious = torch.where(stranding, 0.7, torch.where(near_split, 1.3, 1.55))
-    return torch.where((travel > 0.1 * level) & hopeful, cautious.to(level), _FAST)
+    ranks = (state.spectrum.values.count_nonzero(-1).view(-1, 1, 1) for state in (before, after))
+    travel, widest, threshold, old, new = numbers(travel, ops.peak(gap), level, *ranks)
+    near_split = (share < _SPARSE) & ((new <= old) | (old == 0) | (layer.number < 2))
+    stranding = (travel > widest) & (share < _SPARSE) & (layer.number < _PATIENCE)
+    cautious = choose(stranding, 0.7, choose(near_split, 1.3, 1.55, level), level)
+    return choose((travel > 0.1 * threshold) & hopeful, cautious, _FAST, level)

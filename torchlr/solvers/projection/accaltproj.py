@@ -60,15 +60,15 @@ class AccAltProj(Alternating):
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         left, right = state.factors
-        rest = ops.within(state.factors.misfit(problem), state.threshold * layer.gain("threshold"))
-        size = layer.gain("step") * completion_step(problem)
-        along_right, along_left = ops.product(rest, right), (unit_columns(left).mT @ rest).mT
+        rest = ops.within(state.factors.misfit(problem), layer.scaled("threshold", state.threshold))
+        size = layer.scaled("step", completion_step(problem))
+        along_right, along_left = ops.product(rest, right), unit_columns(left).mT.bmm(rest).mT
         factors, dropped = tangent_step(
             state.factors, size * along_right, size * along_left, problem.setup
         )
-        share = problem.share_observed()
+        share = 1.0 if problem.mask is None else problem.share_observed()
         pace = state.pace * self.decay**share
-        threshold = state.beta * (dropped + pace * ops.norm(factors.left[..., :1])).detach()
-        moving = 6 * largest_move(state.factors, factors).detach() / share
+        threshold = state.beta * dropped.addcmul(pace, ops.norm(factors.left[..., :1], -2)).detach()
+        moving = largest_move(state.factors, factors, orthogonal=True).detach() * (6 / share)
         threshold = threshold.maximum(moving.minimum(state.threshold * _SLOWEST**share))
         return State(factors, state.beta, pace, threshold, problem.relative(rest.detach()))

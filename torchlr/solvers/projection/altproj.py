@@ -9,7 +9,7 @@ from torchlr.core import Layer, Problem, register
 from torchlr.solvers.steps.factored import Alternating
 from torchlr.solvers.steps.factors import Factors, corrected, peak_ratio
 from torchlr.solvers.steps.rank import one_more
-from torchlr.solvers.steps.refits import completion_step, partial_svd
+from torchlr.solvers.steps.refits import lengthened, partial_svd
 from torchlr.solvers.steps.starts import staged_start
 
 
@@ -62,8 +62,9 @@ class AltProj(Alternating):
         return State(factors, stage, beta, one, 2 * beta * values[..., :1], one)
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
-        rest = ops.within(state.factors.misfit(problem), state.threshold * layer.gain("threshold"))
-        target = corrected(state.factors, rest * (layer.gain("step") * completion_step(problem)))
+        rest = ops.within(state.factors.misfit(problem), layer.scaled("threshold", state.threshold))
+        gap = problem.relative(rest.detach())
+        target = corrected(state.factors, lengthened(problem, layer, rest))
         wider = one_more(problem, problem.setup)
         left, right = partial_svd(target, wider, problem.seed, state.factors)
         width = problem.setup.shape[-1]
@@ -77,4 +78,4 @@ class AltProj(Alternating):
         last, following = _around(values, stage)
         threshold = state.beta * (following + pace * last)
         factors = Factors(left[..., :width] * stage, right[..., :width] * problem.setup)
-        return State(factors, stage, state.beta, pace, threshold, problem.relative(rest.detach()))
+        return State(factors, stage, state.beta, pace, threshold, gap)

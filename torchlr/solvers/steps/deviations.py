@@ -1,6 +1,7 @@
 """The typical size of entries apart from outliers, and clipping at a multiple of it."""
 
-import torch
+from collections.abc import Callable
+
 from torch import Tensor
 
 from torchlr import ops
@@ -14,18 +15,19 @@ _LINE_SAMPLE = 48
 LEAST_DEVIATION = 1e-6  # about what float32 resolves at unit scale
 
 
-def _median_size(x: Tensor, counted: Tensor | None, dim: int) -> Tensor:
+def _median_size(x: Tensor, mask: Tensor | None, dim: int) -> Tensor:
     size = x.abs()
-    if counted is not None:
+    if mask is not None:
         # The other entries go below and above everything in turn, which leaves the median in place.
-        above = (~counted).cumsum(dim, dtype=torch.int32) & 1 == 0
-        size = torch.where(counted, size, above * 1e30)
+        skipped = 1 - mask
+        above = ((skipped.cumsum(dim) + 1) / 2).frac()
+        size = (size * mask).addcmul(skipped, above, value=1e30)
     return ops.median(size, dim)
 
 
 def robust_deviation(x: Tensor, mask: Tensor | None = None) -> Tensor:
     """The standard deviation of zero-mean `x` apart from outliers, by its median: (batch, 1, 1)."""
-    counted = None if mask is None else sample_entries(mask) > 0
+    counted = None if mask is None else sample_entries(mask.detach()).sign()
     return _MEDIAN_TO_DEVIATION * _median_size(sample_entries(x), counted, -1)
 
 
@@ -34,34 +36,44 @@ def misfit_level(problem: Problem, misfit: Tensor) -> Tensor:
     return robust_deviation(misfit, problem.mask) + LEAST_DEVIATION
 
 
+def observed_count(problem: Problem) -> Tensor:
+    """The number of observed entries, at least 1: (batch, 1, 1)."""
+    return problem.rows * problem.columns * problem.share_observed()
+
+
 def observed_mean(problem: Problem, x: Tensor) -> Tensor:
     """The mean over observed entries of `x`, which is zero at the others: (batch, 1, 1)."""
-    return x.mean(MATRIX, keepdim=True) / problem.share_observed()
+    mean = x.mean(MATRIX, keepdim=True)
+    return mean if problem.mask is None else mean / problem.share_observed()
 
 
 def line_deviations(x: Tensor) -> tuple[Tensor, Tensor]:
     """`robust_deviation` of the non-zero entries per row (batch, m, 1) and column (batch, 1, n)."""
-
-    def along(dim: int) -> Tensor:
-        sample = sample_lines(x, _LINE_SAMPLE, dim)
-        counted = sample != 0
-        everything = ops.eager() and x.is_cpu and bool(counted.all())
-        return _MEDIAN_TO_DEVIATION * _median_size(sample, None if everything else counted, dim)
-
-    return along(-1), along(-2)
+    return row_deviations(x), _deviations_along(x, -2)
 
 
-def entry_deviations(x: Tensor) -> Tensor:
+def row_deviations(x: Tensor) -> Tensor:
+    return _deviations_along(x, -1)
+
+
+def _deviations_along(x: Tensor, dim: int) -> Tensor:
+    sample = sample_lines(x, _LINE_SAMPLE, dim)
+
+    def of(lines: Tensor) -> Tensor:
+        counted = lines.detach().abs().sign_()
+        everything = ops.eager() and x.is_cpu and counted.min().item() > 0
+        return _median_size(lines, None if everything else counted, dim)
+
+    return _MEDIAN_TO_DEVIATION * (ops.in_bands(of, sample) if dim == -1 else of(sample))
+
+
+def entry_deviations(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A factor per row and per column, whose product is an entry's robust deviation."""
     rows, columns = line_deviations(x)
     typical = (ops.median(rows) + ops.median(columns)) / 2
     # Where most lines are blank, so is the median.
     typical = typical.maximum((rows.mean(MATRIX, True) + columns.mean(MATRIX, True)) / 8)
-    return ops.divide(rows, typical) * columns
-
-
-def misfit_deviations(misfit: Tensor) -> Tensor:
-    """Per entry, the larger of its row's and its column's robust deviation."""
-    return torch.maximum(*line_deviations(misfit))
+    return ops.divide(rows, typical), columns
 
 
 def worst_deviation(misfit: Tensor) -> Tensor:
@@ -72,14 +84,21 @@ def worst_deviation(misfit: Tensor) -> Tensor:
 
 def winsorize(x: Tensor, deviations: Tensor | float = 3.0) -> Tensor:
     """Clip each entry at so many robust deviations, judged by its own row and column."""
-    return ops.clip(x, entry_deviations(x) * deviations)
+    rows, columns = entry_deviations(x)
+    return ops.in_bands(lambda x, rows: ops.clip(x, rows * columns), x, rows * deviations)
+
+
+def _tamed(tame: Callable, misfit: Tensor, deviations: float) -> Tensor:
+    # The errors of a row's and a column's factors add up, where their sizes multiply.
+    rows, columns = (deviations * x for x in line_deviations(misfit))
+    return ops.in_bands(lambda x, rows: tame(x, rows.maximum(columns)), misfit, rows)
 
 
 def clip_misfit(misfit: Tensor) -> Tensor:
-    # The errors of a row's and a column's factors add up, where their sizes multiply.
-    return ops.clip(misfit, 2 * misfit_deviations(misfit))
+    """The misfit within two robust deviations of each entry's row or column, whichever is more."""
+    return _tamed(ops.clip, misfit, 2)
 
 
 def fade_misfit(misfit: Tensor) -> Tensor:
     """The misfit with outliers near zero. Clipped ones of one sign would add up to a component."""
-    return welsch(misfit, 3 * misfit_deviations(misfit))
+    return _tamed(welsch, misfit, 3)

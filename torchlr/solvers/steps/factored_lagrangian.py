@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchlr import ops
 from torchlr.core import Layer, Problem
+from torchlr.solvers.steps.bands import by_rows
 from torchlr.solvers.steps.deviations import worst_deviation
 from torchlr.solvers.steps.factored import Factored
 from torchlr.solvers.steps.factors import Factors, distance, unit_columns
@@ -67,14 +68,19 @@ class FactoredLagrangian(Factored):
     def ascend(self, problem: Problem, state: Split, layer: Layer) -> tuple[Split, Tensor]:
         """The state with a new multiplier and penalty, and the correction that L should take."""
         threshold = state.threshold / layer.gain("penalty")
-        dual = ops.clip(state.dual.addcdiv(state.factors.misfit(problem), threshold), 1)
-        change = dual - state.dual
-        gap = problem.relative(change.detach()) * threshold.detach()
         # Missing entries slow the factors down, so the penalty waits for them.
         following = threshold / self.growth ** problem.share_observed()
-        following = following.clamp_min(torch.finfo(dual.dtype).eps)
-        correction = (change * threshold).addcmul(dual, following * layer.gain("dual_step"))
-        return Split(state.factors, dual, following, gap), correction
+        following = following.clamp_min(torch.finfo(threshold.dtype).eps)
+        reach = following * layer.gain("dual_step")
+
+        def update(part: Problem, left: Tensor, old: Tensor) -> tuple[Tensor, ...]:
+            misfit = Factors(left, state.factors.right).misfit(part)
+            dual = ops.clip(old.addcdiv(misfit, threshold), 1)
+            gap = (dual - old) * threshold
+            return dual, gap.addcmul(dual, reach), ops.norm(gap.detach(), -1)
+
+        dual, correction, gaps = by_rows(update, problem, state.factors.left, state.dual)
+        return Split(state.factors, dual, following, problem.relative(gaps)), correction
 
     def step(self, problem: Problem, state: Split, layer: Layer) -> Split:
         state, correction = self.ascend(problem, state, layer)

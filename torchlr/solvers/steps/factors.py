@@ -45,43 +45,54 @@ def with_mean(mean: Tensor, factors: Factors) -> Factors:
 
 def times_right(factors: Factors, correction: Tensor, thin: Tensor) -> Tensor:
     """(L + correction) @ thin."""
-    return ops.product(correction, thin) + factors.left @ (factors.right.mT @ thin)
+    return ops.product(factors.left, factors.right.mT @ thin) + ops.product(correction, thin)
 
 
 def times_left(factors: Factors, correction: Tensor, thin: Tensor) -> Tensor:
     """(L + correction).mT @ thin."""
-    return (thin.mT @ correction).mT + factors.right @ (factors.left.mT @ thin)
+    return (thin.mT @ correction).baddbmm(thin.mT @ factors.left, factors.right.mT).mT
 
 
 def corrected(factors: Factors, correction: Tensor) -> Tensor:
-    """L + correction, in full."""
+    """L + correction, in full. It may overwrite `correction`."""
+    if not any(map(ops.differentiating, (correction, *factors))):
+        return correction.baddbmm_(factors.left, factors.right.mT)
     return torch.baddbmm(correction, factors.left, factors.right.mT)
+
+
+def _change(before: Factors, after: Factors) -> tuple[Tensor, Tensor]:
+    """The factors of the change in L, transposed so that their long side comes last."""
+    left = torch.cat([after.left.mT, before.left.mT], -2)
+    return left, torch.cat([after.right.mT, -before.right.mT], -2)
 
 
 def distance(before: Factors, after: Factors) -> Tensor:
     """The Frobenius norm of the change in L, from the factors alone and without a gradient."""
-    left = torch.cat([after.left, -before.left], -1).detach()
-    right = torch.cat([after.right, before.right], -1).detach()
-    longer, shorter = (left, right) if left.shape[-2] >= right.shape[-2] else (right, left)
-    return ops.norm(longer @ torch.linalg.qr(shorter).R.mT)
+    left, right = (x.detach() for x in _change(before, after))
+    longer, shorter = (left, right) if left.shape[-1] >= right.shape[-1] else (right, left)
+    return ops.norm(torch.linalg.qr(shorter.mT, mode="r").R.bmm(longer))
 
 
-def largest_move(before: Factors, after: Factors) -> Tensor:
-    """The root mean square change of the row or column of L that changed most."""
+def largest_move(before: Factors, after: Factors, orthogonal: bool = False) -> Tensor:
+    """The root mean square change of the row or column of L that changed most.
 
-    def of_rows(old: Factors, new: Factors) -> Tensor:
+    It is cheaper if the columns of each factor of `after` are known to be `orthogonal`.
+    """
+    basis = unit_columns if orthogonal else ops.orthonormalize
+
+    def of_rows(left: Tensor, right: Tensor, span: Tensor) -> Tensor:
         # In the new right factor's span, so that no large terms cancel after squaring.
-        basis = ops.orthonormalize(new.right)
-        change = new.left @ (new.right.mT @ basis) - old.left @ (old.right.mT @ basis)
-        return ops.norm(change, -1).amax(-2, keepdim=True) / basis.shape[-2] ** 0.5
+        change = right.bmm(basis(span)).mT.bmm(left)
+        return (change * change).sum(-2, keepdim=True).amax(-1, keepdim=True) / right.shape[-1]
 
-    return of_rows(before, after).maximum(of_rows(before.transposed(), after.transposed()))
+    left, right = _change(before, after)
+    return ops.sqrt(of_rows(left, right, after.right).maximum(of_rows(right, left, after.left)))
 
 
 def peak_ratio(factors: Factors) -> Tensor:
     """Half of mu r / sqrt(m n): a bound on L's entries over its norm, for orthogonal columns."""
-    left, right = (ops.norm(unit_columns(x), -1).amax(-2, keepdim=True) for x in factors)
-    return left * right / 2
+    left, right = (unit_columns(x).square().sum(-1, True).amax(-2, True) for x in factors)
+    return ops.sqrt(left * right) / 2
 
 
 def largest_entry(factors: Factors) -> Tensor:

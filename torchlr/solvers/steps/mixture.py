@@ -5,9 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchlr import ops
 from torchlr.core import Problem
 from torchlr.ops.linalg import MATRIX
-from torchlr.solvers.steps.deviations import LEAST_DEVIATION, misfit_level, observed_mean
+from torchlr.solvers.steps.bands import by_rows
+from torchlr.solvers.steps.clipping import LOG2_E
+from torchlr.solvers.steps.deviations import LEAST_DEVIATION, misfit_level
 
 
 class Mixture(NamedTuple):
@@ -20,16 +23,19 @@ class Mixture(NamedTuple):
     def covering(problem: Problem, misfit: Tensor, components: int) -> "Mixture":
         """Equal shares, with widths in steps from the typical misfit to beyond the largest."""
         narrow = misfit_level(problem, misfit) ** 2
-        wide = 10 * observed_mean(problem, misfit**2) + 10 * narrow
+        wide = 10 * problem.relative(misfit) ** 2 + 10 * narrow
         steps = torch.linspace(0, 1, components, dtype=misfit.dtype, device=misfit.device)
         variance = narrow[:, None] * (wide / narrow)[:, None] ** steps[:, None, None]
         return Mixture(torch.zeros_like(variance), variance)
 
     def responsibilities(self, problem: Problem, squares: Tensor) -> Tensor:
         """Each component's posterior (batch, components, m, n), given squared distances from it."""
-        height = self.log_share - self.variance.log() / 2
-        posterior = height.addcmul(squares, -0.5 / self.variance).softmax(1)
-        return posterior if problem.mask is None else posterior * problem.mask[:, None]
+        # A softmax, in steps that vectorise and keep clear of denormal numbers.
+        logs = (squares * (-LOG2_E / 2 / self.variance)).add_(
+            self.log_share * LOG2_E - self.variance.log2() / 2
+        )
+        odds = (logs - logs.detach().amax(1, keepdim=True)).clamp_min(-60).exp2()
+        return odds * problem.observed(odds.sum(1).reciprocal())[:, None]
 
     def precisions(self, responsibilities: Tensor) -> Tensor:
         """Each entry's expected precision, (batch, m, n)."""
@@ -39,7 +45,11 @@ class Mixture(NamedTuple):
         """What of `misfit` belongs to components over three times as wide as the commonest."""
         commonest = self.variance.gather(1, self.log_share.argmax(1, keepdim=True))
         wide = (self.variance > 9 * commonest).to(misfit)
-        return misfit * mix(self.responsibilities(problem, misfit[:, None] ** 2), wide)
+
+        def of(part: Problem, misfit: Tensor) -> Tensor:
+            return misfit * mix(self.responsibilities(part, misfit[:, None] ** 2), wide)
+
+        return by_rows(of, problem, misfit)
 
 
 def mix(responsibilities: Tensor, values: Tensor) -> Tensor:
@@ -48,8 +58,13 @@ def mix(responsibilities: Tensor, values: Tensor) -> Tensor:
     return mixed[:, 0].unflatten(-1, responsibilities.shape[-2:])
 
 
-def component_variances(responsibilities: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
-    """Each component's count of entries and their mean square, both above zero."""
-    counts = responsibilities.sum(MATRIX, keepdim=True) + 1e-3
-    energies = (responsibilities * squares).sum(MATRIX, keepdim=True)
+def totals(responsibilities: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+    """Each component's count of entries, and its sum of each of `values`."""
+    count = responsibilities.sum(MATRIX, keepdim=True)
+    return count, *(ops.inner(responsibilities, x) for x in values)
+
+
+def component_variances(counts: Tensor, energies: Tensor) -> tuple[Tensor, Tensor]:
+    """From `totals` of the squares, each component's count and mean square, both above zero."""
+    counts = counts + 1e-3
     return counts, energies / counts + LEAST_DEVIATION**2

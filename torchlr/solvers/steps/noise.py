@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchlr.core import Problem
 from torchlr.ops.linalg import MATRIX
-from torchlr.solvers.steps.deviations import robust_deviation
+from torchlr.solvers.steps.deviations import observed_count, robust_deviation
 from torchlr.solvers.steps.sampling import sample_entries, tall_sample
 from torchlr.solvers.steps.starts import robust_fit
 
@@ -26,7 +26,7 @@ def noise_level(problem: Problem, given: float | None = None) -> Tensor:
 
 def noise_radius(problem: Problem, given: float | None = None) -> Tensor:
     """A Frobenius norm that Gaussian noise of that `noise_level` rarely exceeds."""
-    count = problem.rows * problem.columns * problem.share_observed()
+    count = observed_count(problem)
     return noise_level(problem, given) * (count + (8 * count).sqrt()).sqrt()
 
 

@@ -38,7 +38,7 @@ def spectral_scale(matrix: Tensor) -> Tensor:
 
 def grown(penalty: Tensor, growth: Tensor | float, spectral_norm: Tensor) -> Tensor:
     """The next penalty. It stops where its threshold would be below rounding."""
-    return (penalty * growth).minimum(0.5 / (torch.finfo(penalty.dtype).eps * spectral_norm))
+    return (penalty * growth).minimum(0.5 / torch.finfo(penalty.dtype).eps / spectral_norm)
 
 
 def shrink_nuclear(

@@ -97,7 +97,7 @@ def estimate_rank(problem: Problem) -> Tensor:
     if sample.columns < 4:
         return torch.ones_like(problem.scale, dtype=torch.long)
     matrix, stretch = sample.matrix.detach(), 1 / problem.share_observed()
-    matrix = ops.divide(matrix, entry_deviations(matrix))
+    matrix = ops.divide(matrix, torch.mul(*entry_deviations(matrix)))
 
     def refined(found: _Components, rank: Tensor, suppress: Callable, step: float) -> _Components:
         fit = found.fit(rank)
@@ -115,7 +115,7 @@ def estimate_rank(problem: Problem) -> Tensor:
         rank = torch.where(going & (gap > _WIDE_GAP), count, rank)
         going = going & (gap < torch.where(count > 1, _FINAL_GAP, _FINAL_FIRST_GAP))
         going, before = going & (found.floor < _STALL * before), found.floor
-        if not remaining or (ops.eager() and matrix.is_cpu and not going.any()):
+        if not remaining or ops.ruled_out(going):
             break
         found = refined(found, count, fade_misfit, 1.2)
     return rank

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchlr import ops
-from torchlr.core import Problem
+from torchlr.core import Layer, Problem
 from torchlr.ops.regression import weighted_regression
 from torchlr.solvers.steps.deviations import misfit_level
 from torchlr.solvers.steps.factors import Factors, times_left, times_right, unit_columns
@@ -15,7 +15,15 @@ _SPARE = 4
 
 def completion_step(problem: Problem) -> Tensor:
     """A step on observed entries that makes up for missing ones, as far as is always stable."""
-    return 1 / problem.share_observed().clamp_min(0.55)
+    share = problem.share_observed()
+    return share if problem.mask is None else share.clamp_min(0.55).reciprocal()
+
+
+def lengthened(problem: Problem, layer: Layer, correction: Tensor) -> Tensor:
+    """`correction` times the `completion_step` and the gain on "step"."""
+    if not layer.gains and problem.mask is None:
+        return correction
+    return correction * layer.scaled("step", completion_step(problem))
 
 
 def partial_svd(matrix: Tensor, active: Tensor, seed: int, near: Factors | None = None) -> Factors:
@@ -43,7 +51,7 @@ def partial_svd(matrix: Tensor, active: Tensor, seed: int, near: Factors | None 
 def least_squares_sweep(factors: Factors, correction: Tensor) -> Factors:
     """Fit the left factor, then the right, to L + `correction`. The left comes back orthonormal."""
     left, right = factors
-    basis = ops.orthonormalize(left + correction @ ops.pseudo_inverse(right).mT)
+    basis = ops.orthonormalize(left + ops.product(correction, ops.pseudo_inverse(right).mT))
     return Factors(basis, right @ (left.mT @ basis) + (basis.mT @ correction).mT)
 
 
@@ -62,21 +70,24 @@ def tangent_step(
     The matrix X enters as X V and X^T U. Returns the same form, and the largest value cut off.
     """
     (left, right), rank = factors, active.shape[-1]
-    outside = along_left - right @ (right.mT @ along_left)
+    outside = along_left.baddbmm(right, right.mT.bmm(along_left), alpha=-1)
     basis = ops.orthonormalize(outside)
-    core = torch.cat([left + along_right, unit_columns(left) @ (outside.mT @ basis)], -1)
+    beside = outside.mT.bmm(basis).mT.bmm(unit_columns(left).mT)
+    core = torch.cat([(left + along_right).mT, beside], -2).mT  # thin factors lie column by column
     left, values, rotation = ops.truncated_svd(core)
-    values = values[..., None, :]
-    dropped = (values * (1 - F.pad(active, (0, values.shape[-1] - rank)))).amax(-1, keepdim=True)
-    right = torch.cat([right, basis], -1) @ rotation[..., :rank]
-    return Factors((left * values)[..., :rank] * active, right * active), dropped
+    values = values.unsqueeze(-2)
+    dropped = F.pad(values, (0, 1)).gather(-1, active.sum(-1, keepdim=True, dtype=torch.long))
+    right = torch.cat([right, basis], -1).bmm(rotation[..., :rank] * active)
+    return Factors(left[..., :rank] * (values[..., :rank] * active), right), dropped
 
 
 def laplace_weights(problem: Problem, misfit: Tensor, knee: Tensor | float) -> Tensor:
     """Weights under which squares bound the l1 loss, rounded within `knee` deviations."""
-    return problem.observed(
-        misfit.abs().clamp_min(knee * misfit_level(problem, misfit)).reciprocal()
-    )
+    least = knee * misfit_level(problem, misfit)
+    size = misfit.abs()
+    if ops.differentiating(size) or ops.differentiating(least):
+        return problem.observed(size.clamp_min(least).reciprocal())
+    return problem.observed(size.clamp_min_(least).reciprocal_())
 
 
 def weighted_sweep(

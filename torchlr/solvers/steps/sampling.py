@@ -17,7 +17,8 @@ def sample_entries(x: Tensor) -> Tensor:
     stride = max(rows * columns // _ENTRY_SAMPLE, 1)
     while math.gcd(stride, columns) > 1:
         stride += 1
-    return x.flatten(-2)[..., None, ::stride]
+    line = x if rows == 1 else x.reshape(*x.shape[:-2], 1, -1)
+    return line if stride == 1 else line[..., ::stride]
 
 
 def sample_lines(x: Tensor, count: int, dim: int, seed: int = 0) -> Tensor:
@@ -27,7 +28,10 @@ def sample_lines(x: Tensor, count: int, dim: int, seed: int = 0) -> Tensor:
         return x
     edges = torch.arange(count + 1, device=x.device) * size // count
     within = ops.random.uniform((count,), x.new_zeros((), dtype=torch.float32), seed) * 0.999
-    return x.index_select(dim, edges[:-1] + (within * edges.diff()).long())
+    index = edges[:-1] + (within * edges.diff()).long()
+    if dim == -1:  # where `index_select` is seven times as slow
+        return x.gather(-1, index.expand(*x.shape[:-1], -1))
+    return x.index_select(dim, index)
 
 
 def sample_problem(problem: Problem, count: int, dim: int, seed: int = 0) -> Problem:

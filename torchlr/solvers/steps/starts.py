@@ -8,10 +8,12 @@ from torchlr import ops
 from torchlr.core import Problem
 from torchlr.solvers.steps.deviations import clip_misfit, fade_misfit, winsorize
 from torchlr.solvers.steps.factors import Factors, corrected, unit_columns
-from torchlr.solvers.steps.rank import CLEAR_GAP, active_columns, one_more
+from torchlr.solvers.steps.rank import CLEAR_GAP, active_columns, estimate_rank, one_more
 from torchlr.solvers.steps.refits import completion_step, least_squares_sweep, partial_svd
+from torchlr.solvers.steps.sampling import sample_problem
 
 _STRONG = 0.3  # of the largest singular value
+_SPREAD_SAMPLE = 4096  # rows
 _LEAST_SPREAD = 0.6  # mean size over root mean square; 0.8 for a Gaussian vector
 
 
@@ -31,7 +33,7 @@ def spectral_start(problem: Problem, active: Tensor, gain: Tensor | float = 1.0)
         clear = values[..., :width] >= CLEAR_GAP * values.gather(-1, active.sum(-1, True).long())
         before, found = found, (clear * active).sum(-1, keepdim=True)
         doubt = (found > before) & (found < active.sum(-1, keepdim=True))
-        if ops.eager() and matrix.is_cpu and not doubt.any():
+        if ops.ruled_out(doubt):
             break
         known = Factors(factors.left[..., :width] * clear * active, factors.right[..., :width])
         rest = clip_misfit(known.misfit(problem)) * completion_step(problem)
@@ -42,7 +44,9 @@ def spectral_start(problem: Problem, active: Tensor, gain: Tensor | float = 1.0)
 
 def _pull(problem: Problem, factors: Factors) -> Tensor:
     """A correction to L that lowers the Welsch loss."""
-    return fade_misfit(factors.misfit(problem)) * (1.2 * completion_step(problem)).clamp_max(1.8)
+    return fade_misfit(factors.misfit(problem)).mul_(
+        (1.2 * completion_step(problem)).clamp_max(1.8)
+    )
 
 
 def staged_start(problem: Problem, active: Tensor) -> Factors:
@@ -69,7 +73,10 @@ def robust_fit(problem: Problem, rank: int | Tensor | None = None, rounds: int =
 
 def background_rank(problem: Problem) -> Tensor:
     """The estimated rank, less the components that live on few entries: those are slow objects."""
-    problem = problem._replace(matrix=problem.matrix.detach())
-    left = staged_start(problem, active_columns(problem)).left[..., 1:]
-    spread = unit_columns(left).abs().sum(-2, keepdim=True) / problem.rows**0.5
+    rank = estimate_rank(problem)
+    if ops.ruled_out(rank > 1):
+        return rank
+    sample = sample_problem(problem._replace(matrix=problem.matrix.detach()), _SPREAD_SAMPLE, -2)
+    left = staged_start(sample, active_columns(sample, rank)).left[..., 1:]
+    spread = unit_columns(left).abs().sum(-2, keepdim=True) / sample.rows**0.5
     return 1 + (spread > _LEAST_SPREAD).long().cumprod(-1).sum(-1, keepdim=True)

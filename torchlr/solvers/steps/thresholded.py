@@ -11,7 +11,7 @@ from torchlr.solvers.steps.clipping import discounted
 from torchlr.solvers.steps.deviations import robust_deviation, worst_deviation
 from torchlr.solvers.steps.factored import Shrinking, check_share
 from torchlr.solvers.steps.factors import Factors, largest_entry, largest_move
-from torchlr.solvers.steps.refits import completion_step
+from torchlr.solvers.steps.refits import completion_step, lengthened
 from torchlr.solvers.steps.starts import staged_start
 
 
@@ -70,10 +70,8 @@ class Thresholded(Shrinking):
     def step(self, problem: Problem, state: Annealed, layer: Layer) -> Annealed:
         misfit = state.factors.misfit(problem)
         threshold = self.final_threshold(problem, misfit).maximum(state.margin)
-        threshold = (threshold.detach() if self.hard else threshold) * layer.gain("threshold")
-        correction = self.inliers(misfit, threshold)
-        if layer.gains or problem.mask is not None:
-            correction = correction * (layer.gain("step") * completion_step(problem))
+        threshold = layer.scaled("threshold", threshold.detach() if self.hard else threshold)
+        correction = lengthened(problem, layer, self.inliers(misfit, threshold))
         factors = self.refit(problem, state.factors, correction)
         reach = problem.share_observed() * completion_step(problem)
         margin = self.caution * largest_move(state.factors, factors) / reach

@@ -13,9 +13,10 @@ class Subspace(NamedTuple):
 
 
 class Copies(NamedTuple):
-    """Per partition of the frame, (batch, partitions, m): each entry's group, and a multiplier."""
+    """Per partition, (batch, partitions, m): each entry's group, groups' sizes, a multiplier."""
 
     groups: Tensor
+    sizes: Tensor
     dual: Tensor
 
 
@@ -68,22 +69,22 @@ class GOSUS(SubspaceTracker):
         setup, groups = problem.setup, self._groups(problem)
         sparse = ops.soft_threshold(setup.misfit, self.threshold * setup.level)
         dual = (setup.misfit - sparse).expand(groups.shape)
-        return Fit(setup.weights, setup.misfit, sparse, Copies(groups, dual))
+        sizes = dual.new_zeros(dual.shape).scatter_add(-1, groups, torch.ones_like(dual))
+        return Fit(setup.weights, setup.misfit, sparse, Copies(groups, sizes.clamp_min(1), dual))
 
     def step(self, problem: Problem, state: Fit, layer: Layer) -> Fit:
         # With a penalty of 1 / partitions and mu_g = threshold sqrt(|g|) / partitions, each group
         # is shrunk by the threshold in its root mean square.
-        groups, dual = state.extra
+        groups, sizes, dual = state.extra
         threshold = problem.setup.level * (self.threshold * layer.gain("threshold"))
         shifted, zero = state.sparse + dual, torch.zeros_like(dual)
         energy = zero.scatter_add(-1, groups, shifted.square())
-        size = zero.scatter_add(-1, groups, torch.ones_like(dual)).clamp_min(1)
-        kept = 1 - threshold * (energy / size).maximum(threshold**2).rsqrt()
+        kept = 1 - threshold * (energy / sizes).maximum(threshold**2).rsqrt()
         copies = shifted * kept.gather(-1, groups)
         wanted = problem.observed((copies - dual).mean(1, keepdim=True))
         weights, misfit = refit(problem, problem.matrix - wanted)
         sparse = (misfit + wanted) / 2
-        return Fit(weights, misfit, sparse, Copies(groups, dual + sparse - copies))
+        return Fit(weights, misfit, sparse, Copies(groups, sizes, dual + sparse - copies))
 
     def adapt(self, frame: Problem, state: Fit, count: int) -> Subspace:
         rate = per_direction(self.rate, frame.setup.model.basis) * self.frame_gain("rate")

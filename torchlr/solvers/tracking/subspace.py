@@ -35,11 +35,11 @@ class Fit(NamedTuple):
 
 def unit(rows: Tensor) -> Tensor:
     """Each row at length 1, or shorter where it is only rounding of a frame at unit scale."""
-    return rows / (rows.square().sum(-1, keepdim=True) + 1e-12).sqrt()
+    return rows * ((rows * rows).sum(-1, keepdim=True) + 1e-12).rsqrt()
 
 
 def misfit_of(frame: Problem, weights: Tensor, basis: Tensor) -> Tensor:
-    return frame.observed(frame.matrix - weights.bmm(basis))
+    return frame.observed(frame.matrix.baddbmm(weights, basis, alpha=-1))
 
 
 def refit(frame: Problem, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +68,7 @@ def turned(basis: Tensor, weights: Tensor, move: Tensor) -> Tensor:
     """An orthonormal basis after a geodesic step that moves the fit `weights @ basis` by `move`."""
     along = unit(weights)
     old = along.bmm(basis)
-    tangent = move - move.bmm(basis.mT).bmm(basis)
+    tangent = move.baddbmm(move.bmm(basis.mT), basis, alpha=-1)
     new = unit(old.add(tangent, alpha=basis.shape[-1] ** -0.5))
     return basis.addcmul(along.mT, new - old)
 
@@ -121,7 +121,7 @@ class SubspaceTracker(Tracker):
         misfit = misfit_of(frame, weights, model.basis)
         for _ in range(self.clipping_rounds):  # or outliers would inflate the level
             bound = 2 * robust_deviation(misfit, frame.mask)
-            weights = weights + ops.clip(misfit, bound).bmm(projector.mT)
+            weights = weights.baddbmm(ops.clip(misfit, bound), projector.mT)
             misfit = misfit_of(frame, weights, model.basis)
         return Setup(model, projector, weights, misfit, frame_level(misfit, frame.mask))
 

@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
-from torchlr.ops.flow import pixel_grid
+from torchlr.ops.flow import extent, unit_grid
+from torchlr.ops.warp import AffineWarp
 from torchlr.solvers.tracking.grasta import GRASTA
 from torchlr.solvers.tracking.paced import PacedSubspace
 from torchlr.solvers.tracking.subspace import Fit, frame_level, ridge_solve
@@ -21,7 +22,7 @@ class Setup(NamedTuple):
 
 
 class Alignment(NamedTuple):
-    pose: Tensor  # (batch, 3, 3), from the background's pixels to the frame's
+    pose: Tensor  # (batch, 3, 3), from the background to the frame, as in `AffineWarp`
     inside: Tensor  # (batch, 1, m), 1 where the frame shows the background
     dual: Tensor
 
@@ -53,13 +54,13 @@ class TGRASTA(GRASTA):
             return super().focus(frame, model)
         size, guess = _size(frame), frame.matrix.bmm(model.basis.mT).bmm(model.basis)
         shift = _best_shift(_pictures(frame, frame.matrix), _pictures(frame, guess))
-        pose = ops.HomographyWarp.translation(shift, size).matrix
+        pose = ops.identity(3, shift) + F.pad(_in_units(frame, shift[..., None]), (2, 0, 0, 1))
         seen, inside = _moved(frame, frame.matrix, pose)
         first = super().focus(frame._replace(matrix=seen * inside, mask=inside), model)
 
         background = first.weights.bmm(model.basis)
         slopes = _slopes(_pictures(frame, background))
-        places = F.pad(pixel_grid(size, seen) / max(size), (0, 0, 0, 0, 0, 1), value=1.0)
+        places = F.pad(unit_grid(size, seen), (0, 0, 0, 0, 0, 1), value=1.0)
         jacobian = slopes[:, :, None] * places[:, None]
         span = torch.cat([model.basis, jacobian.flatten(3).flatten(1, 2)], 1)
         # Strong edges weigh less, or one object's outline would outvote the scene's texture.
@@ -85,8 +86,7 @@ class TGRASTA(GRASTA):
         change = target.bmm(setup.projector.mT)
         dual = (target - change.bmm(setup.span)) * inside
         motion = change[..., -6:].view(-1, 2, 3).clamp(-side / 8, side / 8)
-        motion = motion / motion.new_tensor([side, side, 1])
-        pose = pose - pose[..., :2] @ motion
+        pose = pose - pose[..., :2] @ _in_units(problem, motion)
         seen, inside = _moved(problem, problem.matrix, pose)
         weights = state.weights + change[..., :-6]
         misfit = seen - weights.bmm(setup.model.basis)
@@ -96,7 +96,7 @@ class TGRASTA(GRASTA):
         background, sparse = super().split(frame, state)
         if frame.frame_shape is None:
             return background, sparse
-        background, known = _moved(frame, background, state.extra.pose.inverse())
+        background, known = _moved(frame, background, torch.linalg.inv_ex(state.extra.pose).inverse)
         low_rank = frame.matrix.lerp(background, known)
         level = frame_level(state.misfit, state.extra.inside)
         return low_rank, ops.soft_threshold(frame.matrix - low_rank, self.threshold * level)
@@ -120,6 +120,11 @@ def _size(frame: Problem) -> tuple[int, int]:
     return frame.frame_shape[-2], frame.frame_shape[-1]
 
 
+def _in_units(frame: Problem, pixels: Tensor) -> Tensor:
+    """Displacements (batch, 2, k), x first, in coordinates that run from -1 to 1."""
+    return pixels * (2 / extent(_size(frame), pixels)[:, 0])
+
+
 def _pictures(frame: Problem, rows: Tensor) -> Tensor:
     return rows.reshape(len(rows), -1, *_size(frame))
 
@@ -127,7 +132,7 @@ def _pictures(frame: Problem, rows: Tensor) -> Tensor:
 def _moved(frame: Problem, rows: Tensor, pose: Tensor) -> tuple[Tensor, Tensor]:
     """Pictures read where `pose` takes each pixel, and 1 where that is inside them."""
     pictures = _pictures(frame, rows)
-    warp = ops.FlowWarp(ops.HomographyWarp(pose, _size(frame)).flow())
+    warp = AffineWarp(pose, _size(frame))
     inside = warp.valid().expand_as(pictures).reshape(rows.shape).to(rows)
     return warp.to_layer(pictures).reshape(rows.shape), inside
 
