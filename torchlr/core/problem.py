@@ -66,7 +66,8 @@ class Problem:
 
     def relative(self, difference: Tensor) -> Tensor:
         """The Frobenius norm of `difference` over that of the matrix, as (batch, 1, 1)."""
-        return ops.norm(difference) / (self.rows * self.columns * self.share_observed()).sqrt()
+        share = 1 if self.mask is None else self.share_observed()
+        return ops.norm(difference) / (self.rows * self.columns * share) ** 0.5
 
 
 register_pytree_node(
@@ -139,4 +140,5 @@ def pose(matrix: Tensor, mask: Any, frame_shape: tuple[int, ...] | None, seed: i
     peak = torch.where(blank, 1, peak)
     problem = Problem(matrix / peak, mask, peak, frame_shape, seed)
     spread = torch.where(blank, 1, problem.relative(problem.matrix))
-    return problem._replace(matrix=problem.matrix / spread, scale=peak * spread)
+    unit = problem.matrix / spread if ops.differentiating(matrix) else problem.matrix.div_(spread)
+    return problem._replace(matrix=unit, scale=peak * spread)
