@@ -8,7 +8,7 @@ torchrun --standalone --nproc-per-node 2 train/train.py ialm-video
 import argparse
 import dataclasses
 import hashlib
-import importlib
+import importlib.util
 import inspect
 import os
 import sys
@@ -103,12 +103,16 @@ def train(arguments: argparse.Namespace, folder: Path) -> None:
     if os.environ.get("RANK", "0") == "0":
         for name in (name for name in rows[0] if name != "step"):
             print(f"{name}: {rows[0][name]:.4g} untrained, {rows[-1][name]:.4g} trained")
+        if not len(recipe.validation):
+            print("not validated: no data was left over for it")
         print(f"wrote {folder / 'model.safetensors'}")
 
 
 def plot(folder: Path) -> None:
     from torchlr.training import plot_curves
 
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError('--plot needs matplotlib: pip install -e ".[plot]"')
     plot_curves(folder).savefig(folder / "curves.png")
     print(f"wrote {folder / 'curves.png'}")
 
@@ -121,7 +125,7 @@ def main(argv: list[str] | None = None) -> None:
             plot(folder)
         else:
             train(arguments, folder)
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("stopped; run the same command to resume")

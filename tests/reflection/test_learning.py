@@ -5,7 +5,7 @@ import torchlr
 from torchlr.data import reflection_scene
 from torchlr.losses import separation_loss
 from torchlr.ops import HomographyWarp
-from torchlr.reflection import ConvEdgeWeights, ConvPrior
+from torchlr.reflection import ConvEdgeWeights, ConvPrior, ShadingCorrection
 
 
 @pytest.fixture(scope="module")
@@ -18,13 +18,14 @@ def warps(scene):
     return scene.background_warp.dense(), scene.reflection_warp.dense()
 
 
-def with_conv_parts():
-    return torchlr.CLORD(edge_weights=ConvEdgeWeights(), prior=ConvPrior())
+def with_learned_parts():
+    shading = ShadingCorrection(width=4)
+    return torchlr.CLORD(edge_weights=ConvEdgeWeights(), prior=ConvPrior(), shading=shading)
 
 
 def test_untrained_layers_equal_the_solver(scene, warps):
     solver = torchlr.CLORD(max_iterations=6, tolerance=0)
-    for net in (solver.unroll(6), solver.unroll(6, tied=True), with_conv_parts().unroll(6)):
+    for net in (solver.unroll(6), solver.unroll(6, tied=True), with_learned_parts().unroll(6)):
         out = net(scene.views, warps=warps, keep_iterates=True)
         torch.testing.assert_close(out.reflection, solver(scene.views, warps=warps).reflection)
         assert len(out.iterates) == 6
@@ -59,7 +60,7 @@ def test_checkpointing_gives_the_same_gradient(scene, warps):
 
 def test_training_lowers_the_loss_and_survives_saving(scene, warps, tmp_path):
     torch.manual_seed(0)
-    net = with_conv_parts().unroll(5)
+    net = with_learned_parts().unroll(5)
     optimizer, losses = torch.optim.Adam(net.parameters(), 0.02), []
     for _ in range(8):
         optimizer.zero_grad()
@@ -75,7 +76,7 @@ def test_training_lowers_the_loss_and_survives_saving(scene, warps, tmp_path):
 
 
 def test_autocast_changes_nothing(scene):
-    net = with_conv_parts().unroll(2)
+    net = with_learned_parts().unroll(2)
     with torch.autocast("cpu", torch.bfloat16):
         mixed = net(scene.views)
     assert torch.equal(mixed.background, net(scene.views).background)
@@ -86,7 +87,7 @@ def test_fixed_depth_with_given_warps_traces_as_one_graph(scene, warps, trace):
     class Pipeline(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.net = torchlr.CLORD().unroll(1)
+            self.net = with_learned_parts().unroll(1)
 
         def forward(self, views):
             return self.net(views, warps=tuple(warp[1:3] for warp in warps)).background

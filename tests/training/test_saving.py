@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import torchlr
@@ -157,6 +158,15 @@ def test_format_1_still_opens():
     expected = torchlr.get_solver("ialm", growth=1.25).unroll(3)
     expected.log_gains["penalty"].data = torch.tensor([0.5, 0.25, -1.0])
     assert torch.equal(net(MATRIX).low_rank, expected(MATRIX).low_rank)
+
+
+def test_a_format_1_clord_still_opens():
+    path = FIXTURES / "clord-format-1.safetensors"
+    net, scene = torchlr.load(path), torchlr.data.reflection_scene(3, (48, 64), motion=5)
+    torch.testing.assert_close(net.state_dict(), load_file(path), rtol=0, atol=0)
+    with torch.no_grad():
+        out = net(scene.views, warps=scene[3:5])
+    assert torchlr.metrics.ncc(out.background, scene.background) > 0.97
 
 
 def test_an_unknown_pretrained_name_lists_the_known():

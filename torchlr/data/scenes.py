@@ -110,7 +110,7 @@ def reflection_scene(
     mixed = gains * (layers[0] + layers[1])
     mixed = (mixed + noise * torch.randn(mixed.shape, generator=generator)).clamp(0, 1)
     if jpeg_quality is not None:
-        mixed = torch.stack([_compress(view, jpeg_quality) for view in mixed])
+        mixed = torch.stack([compress(view, jpeg_quality) for view in mixed])
     background, reflection = (layer[views // 2].clone() for layer in layers)
     return ReflectionScene(mixed, background, reflection, warps[0], warps[1], gains)
 
@@ -180,7 +180,8 @@ def _cover(photo: Tensor, size: Size) -> Tensor:
     return photo[:, top : top + size[0], left : left + size[1]].expand(3, -1, -1)
 
 
-def _compress(view: Tensor, quality: int) -> Tensor:
+def compress(view: Tensor, quality: int) -> Tensor:
+    """A picture ``(3, h, w)`` after a round trip through JPEG."""
     file = io.BytesIO()
     Image.fromarray(to_bytes(view)).save(file, "JPEG", quality=quality)
     return as_image(Image.open(file))

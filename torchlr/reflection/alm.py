@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import hardtanh, pad
 
+from torchlr import ops
 from torchlr.reflection.level import Level, frequencies
 from torchlr.reflection.sampling import scatter
 
@@ -30,9 +31,10 @@ FAINT_EDGE, STRONG_EDGE = 0.005, 0.1
 
 
 class Problem(NamedTuple):
-    """A level, and what learned parts add: factors on W_b and W_r, and the expected layers."""
+    """A level, its `data_weights`, learned factors on W_b and W_r, and the expected layers."""
 
     level: Level
+    weights: Triple
     factors: Tensor | None
     expected: Tensor | None
 
@@ -62,6 +64,16 @@ def start(level: Level, reflection: Tensor) -> State:
     return State(layers, data, priors)
 
 
+def data_weights(level: Level) -> Triple:
+    """How far the x differences, the y differences and the values of each view count."""
+    shown = level.weight
+    across, down = (
+        shown[..., 1:].minimum(shown[..., :-1]),
+        shown[..., 1:, :].minimum(shown[..., :-1, :]),
+    )
+    return across, down, shown
+
+
 def edge_strength(layers: Tensor) -> Tensor:
     """Each layer's gradient magnitude over all colours, `(batch, 2, 1, h, w)`; never zero."""
     across = layers.diff(dim=-1).square().mean(2, keepdim=True)
@@ -80,15 +92,13 @@ def edge_costs(layers: Tensor) -> Tensor:
 
 def advance(problem: Problem, state: State, settings: Settings) -> State:
     """Update the multipliers, then the layers."""
-    level, factors, expected = problem
+    level, weights, factors, expected = problem
     outlier, smoothness, intensity, penalty, _ = settings
 
-    limit = outlier * level.weight
-    limits = limit[..., 1:].minimum(limit[..., :-1]), limit[..., 1:, :].minimum(limit[..., :-1, :])
     misfits = _measure(level.residual(state.layers) * STIFFNESS, intensity)
     across, down, values = (
-        misfit.add_(multiplier, alpha=STIFFNESS).clamp(-bound, bound)
-        for misfit, multiplier, bound in zip(misfits, state.data, (*limits, limit), strict=True)
+        ops.clip(misfit.add_(multiplier, alpha=STIFFNESS), outlier * weight)
+        for misfit, multiplier, weight in zip(misfits, state.data, weights, strict=True)
     )
     data = across, down, values
 
@@ -98,9 +108,9 @@ def advance(problem: Problem, state: State, settings: Settings) -> State:
     across, down = (unexpected.diff(dim=-1 - axis).add_(state.priors[axis]) for axis in (0, 1))
     values = state.layers * intensity + state.priors[2]
     priors = (
-        across.clamp(-cost[..., :-1], cost[..., :-1]),
-        down.clamp(-cost[..., :-1, :], cost[..., :-1, :]),
-        values.clamp(-1, 0),  # with every multiplier bounded, too long a stride cannot overflow
+        ops.clip(across, cost[..., :-1]),
+        ops.clip(down, cost[..., :-1, :]),
+        hardtanh(values, -1.0, 0.0),  # with every multiplier bounded, a long stride cannot overflow
     )
 
     pull = _adjoint(*_extrapolate(state.data, data), intensity)

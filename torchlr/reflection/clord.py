@@ -19,7 +19,13 @@ from torchlr.reflection.filters import resize
 from torchlr.reflection.inputs import check_views
 from torchlr.reflection.level import Level, build_level
 from torchlr.reflection.motion import ParallaxMotion
-from torchlr.reflection.photometry import Tone, estimate_bend, match_exposure, without_veil
+from torchlr.reflection.photometry import (
+    Exposure,
+    Tone,
+    estimate_bend,
+    match_exposure,
+    without_veil,
+)
 from torchlr.reflection.pyramid import (
     COARSEST_PIXELS,
     area,
@@ -41,8 +47,7 @@ class _Solution(NamedTuple):
     layers: Tensor
     warps: list[Warp]
     tone: Tone
-    gain: Tensor
-    offset: Tensor
+    exposure: Exposure
     history: list[Tensor]
 
 
@@ -58,6 +63,7 @@ class CLORD(Iterative):
         motion: A module that maps `(views, reference)` to a `Motion`; see `ParallaxMotion`.
         edge_weights: Learned factors on the edge weights; see `ConvEdgeWeights`.
         prior: A learned prior on the layers' gradients; see `ConvPrior`.
+        shading: A learned correction of the finest level's layers; see `ShadingCorrection`.
         passes: How often each of the five levels runs its iterations, coarsest first. The learned
             parts are evaluated before each pass.
         outlier: The difference between a view and the model from which it is a sparse error.
@@ -80,6 +86,7 @@ class CLORD(Iterative):
     motion: nn.Module = dataclasses.field(default_factory=ParallaxMotion)
     edge_weights: nn.Module | None = None
     prior: nn.Module | None = None
+    shading: nn.Module | None = None
     passes: tuple[int, ...] = (1,) * stages
     outlier: float = 0.01
     smoothness: float = 0.007
@@ -145,7 +152,7 @@ class CLORD(Iterative):
             aligned = motion.aligned[:, order]
             start = [from_first_view(warp[:, order], size) for warp in motion[:2]]
             found = self._solve(pyramid, start, aligned, warps is None, keep_iterates, tick)
-            source = Source(views, reference, found.tone, found.gain, found.offset, aligned)
+            source = Source(views, reference, found.tone, *found.exposure, aligned)
             reflection = add_detail(source, without_veil(found.layers), found.warps)
             steps = [resize(without_veil(x), size_of(views)) for x in found.history[:-1]]
             pairs = [[found.tone.to_values(source.reference() - x), x] for x in steps]
@@ -153,7 +160,7 @@ class CLORD(Iterative):
 
         back = [(i - reference) % count for i in range(count)]
         t_b, t_r = (warp[:, back] for warp in found.warps)
-        separated, gains = motion.separated.view(-1, 1, 1, 1), 1 / found.gain[:, back]
+        separated, gains = motion.separated.view(-1, 1, 1, 1), 1 / found.exposure.gain[:, back]
         results = [
             Separation(
                 torch.where(separated, background, views[:, reference]),
@@ -182,8 +189,8 @@ class CLORD(Iterative):
             level = build_level(tone.to_light(images), warps[0], warps[1], aligned)
             reflection = resize(reflection, size_of(images), "bicubic")
             if stage < len(small):
-                gain, offset = match_exposure(level, reflection)
-            level = level._replace(views=offset.addcmul(level.views, gain))
+                exposure = match_exposure(level, reflection)
+            level = level._replace(views=exposure.offset.addcmul(level.views, exposure.gain))
             state = alm.start(level, reflection)
             limit = self.max_iterations * min(1, COARSEST_PIXELS / area(images)) ** DECAY
             for _ in range(self.passes[stage]):
@@ -201,8 +208,12 @@ class CLORD(Iterative):
                 warps = refine_warps(level, state.layers, *warps)
             if tick is not None:
                 tick()
-        return _Solution(state.layers, warps, tone, gain, offset, history)
+        layers = state.layers
+        if self.shading is not None:
+            layers, exposure = self.shading(level, layers, exposure)
+        return _Solution(layers, warps, tone, exposure, history)
 
     def _pose(self, level: Level, layers: Tensor) -> alm.Problem:
         factors = None if self.edge_weights is None else self.edge_weights(level, layers)
-        return alm.Problem(level, factors, None if self.prior is None else self.prior(layers))
+        expected = None if self.prior is None else self.prior(layers)
+        return alm.Problem(level, alm.data_weights(level), factors, expected)

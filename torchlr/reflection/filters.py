@@ -22,7 +22,7 @@ def resize(images: Tensor, size: Size, mode: str = "bilinear") -> Tensor:
     """Images `(..., c, h, w)` at another size, without aliasing."""
     if size_of(images) == size:
         return images
-    shrinking = size[0] < images.shape[-2]
+    shrinking = size[0] < images.shape[-2] or size[1] < images.shape[-1]
     flat = images.reshape(-1, *images.shape[-3:])
     return interpolate(flat, size, mode=mode, antialias=shrinking).view(*images.shape[:-2], *size)
 

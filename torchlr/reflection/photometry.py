@@ -47,6 +47,13 @@ class Tone(NamedTuple):
         return linear + 2 * quadratic * values.abs()
 
 
+class Exposure(NamedTuple):
+    """The gain and offset, `(batch, n, c, 1, 1)`, that give each view the reference's exposure."""
+
+    gain: Tensor
+    offset: Tensor
+
+
 @torch.no_grad()
 def estimate_bend(views: Tensor, background: Warp, reflection: Warp, aligned: Tensor) -> Tensor:
     """The bend of `Tone`, `(batch,)`, under which two layers explain the views' edges best."""
@@ -63,8 +70,8 @@ def estimate_bend(views: Tensor, background: Warp, reflection: Warp, aligned: Te
     return bends[torch.stack(costs).argmin(0)]
 
 
-def match_exposure(level: Level, reflection: Tensor) -> tuple[Tensor, Tensor]:
-    """The gain and offset, `(batch, n, c, 1, 1)`, that give each view the reference's exposure."""
+def match_exposure(level: Level, reflection: Tensor) -> Exposure:
+    """The exposure under which each view has the mean and the contrast that the layers predict."""
     model = (level.views[:, 0] - reflection)[:, None] + level.reflected(reflection)
     views, model, shown = (x[..., ::2, ::2] for x in (level.views, model, level.weight))
     weight = shown
@@ -81,7 +88,7 @@ def match_exposure(level: Level, reflection: Tensor) -> tuple[Tensor, Tensor]:
         offset = wanted - gain * seen
         error = (views * gain + offset - model).square().mean(2, keepdim=True)
         weight = shown / (1 + error / 0.02**2)
-    return gain / gain[:, :1], (offset - offset[:, :1]) / gain[:, :1]
+    return Exposure(gain / gain[:, :1], (offset - offset[:, :1]) / gain[:, :1])
 
 
 def without_veil(layers: Tensor) -> Tensor:
