@@ -68,3 +68,29 @@ def test_sampling_costs_no_accuracy_on_a_union_of_subspaces():
 def test_trackers_lock_on(name, options):
     matrix, clean, _ = planted_matrix(300, 80, **options)
     assert error(get_solver(name)(matrix).low_rank[:, -15:], clean[:, -15:]) < 0.03
+
+
+def graded(rows, columns, values, outliers, seed):
+    """Components of these sizes, under outliers of up to 50 times the mean entry."""
+    generator = torch.Generator().manual_seed(seed)
+    left, right = (torch.randn(n, len(values), generator=generator) for n in (rows, columns))
+    clean = left * torch.tensor(values) @ right.T
+    size, place = torch.rand(2, rows, columns, generator=generator)
+    return clean + (place < outliers) * (100 * size - 50) * clean.abs().mean(), clean
+
+
+@pytest.mark.parametrize(
+    ("shape", "values", "outliers"),
+    [((160, 120), [1, 0.1, 0.01], 0), ((40, 500), [1, 0.1], 0.08), ((250, 100), [1, 0.01], 0.05)],
+)
+def test_graded_components_are_counted(shape, values, outliers):
+    batch = torch.stack([graded(*shape, values, outliers, seed)[0] for seed in range(8)])
+    assert estimate_rank(pose(batch, None, None, 0)).flatten().tolist() == [len(values)] * 8
+
+
+@pytest.mark.parametrize(
+    "name", ["accaltproj", "altproj", "drmf", "fpcp", "godec", "r2pcp", "scaledgd", "vbse"]
+)
+def test_a_component_of_two_percent_survives_gross_outliers(name):
+    matrix, clean = graded(160, 120, [1, 0.3, 0.1, 0.02], 0.1, seed=0)
+    assert error(get_solver(name)(matrix).low_rank, clean) < 1e-3

@@ -105,7 +105,7 @@ class SparsePosterior(NamedTuple):
 
 def first_noise(problem: Problem, misfit: Tensor) -> Tensor:
     """A generous noise variance, since inference lowers it readily and raises it hardly at all."""
-    ceiling = (0.2 * problem.setup.size) ** 2
+    ceiling = (0.2 * problem.setup.size).minimum(10 * problem.setup.noise) ** 2
     return (problem.relative(misfit) ** 2).minimum(ceiling) + LEAST_DEVIATION**2
 
 

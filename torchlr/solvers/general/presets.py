@@ -21,7 +21,8 @@ from torchlr.solvers.general.penalties import (
 from torchlr.solvers.steps.deviations import LEAST_DEVIATION, winsorize, worst_deviation
 from torchlr.solvers.steps.lagrangian import pcp_weight
 from torchlr.solvers.steps.pursuit import spectral_scale
-from torchlr.solvers.steps.starts import robust_fit
+from torchlr.solvers.steps.sampling import upright
+from torchlr.solvers.steps.starts import SEARCHES, robust_fit
 
 _SWAMPED = 1.25  # the spectral norm over that of the winsorized matrix
 
@@ -70,7 +71,10 @@ class _KnownRank(_NonConvex):
         state, needed = super().start(problem), self.needs_robust_start(problem)
         if ops.ruled_out(needed):
             return state
-        fit = robust_fit(problem, self.rank)
+        # Trained detectors rely on the start of a given rank, which so goes without searches.
+        tall = upright(problem)
+        fit = robust_fit(tall, self.rank, searches=0 if self.rank else SEARCHES)
+        fit = fit if tall is problem else fit.transposed()
         threshold = 2 * worst_deviation(fit.misfit(problem)) + LEAST_DEVIATION
         penalty = torch.where(needed, pcp_weight(problem) / threshold, state.penalty)
         return state._replace(low_rank=fit.product() * needed, penalty=penalty)

@@ -6,15 +6,15 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, Solver, register
 from torchlr.solvers.steps.clipping import discounted
-from torchlr.solvers.steps.deviations import robust_deviation, winsorize
-from torchlr.solvers.steps.factors import Factors, corrected, largest_move
+from torchlr.solvers.steps.deviations import robust_deviation, worst_deviation
+from torchlr.solvers.steps.factors import Factors, corrected, distance, largest_move
 from torchlr.solvers.steps.rank import active_columns
 from torchlr.solvers.steps.refits import partial_svd
+from torchlr.solvers.steps.starts import staged_start
 
 _DEVIATIONS = 1.345
 _CAUTION = 4.0
 _DECAY = 0.7
-_GROWTH_SHARE = 0.01
 
 
 class State(NamedTuple):
@@ -28,8 +28,8 @@ class State(NamedTuple):
 class FPCP(Solver):
     """Fast principal component pursuit: alternate a partial SVD with soft thresholding.
 
-    The rank starts at 1, and grows while the last singular value is over 1% of the sum of the
-    others. That count carries no gradient.
+    The rank grows while the last singular value is over `least_share` of the
+    sum of the others. That count carries no gradient.
 
     Objective: `|A - L - S|^2 / 2 + lambda |S|_1` where observed, subject to `rank(L) <= rank`.
 
@@ -38,13 +38,14 @@ class FPCP(Solver):
 
     Choose it: for a quick answer on video.
 
-    Departures: The rank stops at an estimate, since on square matrices outliers pass the 1% rule.
-    Lambda falls to 1.345 robust deviations of `A - L`. Each SVD is one warm-started subspace sweep,
-    and the first is of the winsorized matrix.
+    Departures: The rank stops at an estimate, since on square matrices outliers pass that rule.
+    Lambda falls to 1.345 robust deviations of `A - L`. Each SVD is one warm-started subspace sweep.
+    L starts from a robust fit, at the rank that the rule gives for it instead of 1.
 
     Args:
         rank: The largest rank; by default estimated.
         threshold: A fixed lambda, in the input's units.
+        least_share: The paper's is 0.01, which loses components that a bright mean dwarfs.
     """
 
     learnable = ("threshold",)
@@ -53,32 +54,26 @@ class FPCP(Solver):
     tolerance: float = 3e-5
     rank: int | None = None
     threshold: float | None = None
+    least_share: float = 1e-4
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("threshold")
+        self.require_positive("threshold", "least_share")
 
     def prepare(self, problem: Problem) -> Tensor:
         return active_columns(problem, self.rank)
 
     def start(self, problem: Problem) -> State:
-        batch, width = len(problem.matrix), problem.setup.shape[-1]
-        factors = (problem.matrix.new_zeros(batch, n, width) for n in problem.matrix.shape[1:])
-        return State(Factors(*factors), problem.matrix, problem.constant(1), problem.constant(0))
+        fit = staged_start(problem, problem.setup)
+        rank = self._rank_after(fit)
+        factors = Factors(*(x * _active(problem, rank) for x in fit))
+        misfit = factors.misfit(problem)
+        return State(factors, misfit, rank, 2 * worst_deviation(misfit))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
-        allowed = problem.setup
-        index = torch.arange(allowed.shape[-1], device=allowed.device)
         # A - S is L plus what thresholding left of the misfit.
-        rest = ops.clip(state.misfit, state.threshold)
-        if layer.number == 0:  # no threshold yet, unless this is a warm start
-            rest = torch.where(state.threshold == 0, winsorize(state.misfit), rest)
-        target = corrected(state.factors, rest)
-        active = allowed * (index < state.rank)
-        factors = partial_svd(target, active, problem.seed, state.factors)
-        values = ops.norm(factors.left.detach(), -2)
-        last = (values * (index == state.rank - 1)).sum(-1, keepdim=True)
-        rank = state.rank + (last > _GROWTH_SHARE * (values.sum(-1, keepdim=True) - last))
+        target = corrected(state.factors, ops.clip(state.misfit, state.threshold))
+        factors = partial_svd(target, _active(problem, state.rank), problem.seed, state.factors)
         misfit = factors.misfit(problem)
         if self.threshold is None:
             threshold = _DEVIATIONS * robust_deviation(misfit, problem.mask)
@@ -88,7 +83,8 @@ class FPCP(Solver):
             threshold = threshold.maximum(moving).maximum(_DECAY * state.threshold)
         else:
             threshold = self.threshold / problem.scale
-        return State(factors, misfit, rank, threshold.clamp_min(1e-6) * layer.gain("threshold"))
+        threshold = layer.scaled("threshold", threshold.clamp_min(1e-6))
+        return State(factors, misfit, self._rank_after(factors).maximum(state.rank), threshold)
 
     def parts(self, problem: Problem, state: State) -> tuple[Tensor, Tensor]:
         return state.factors.product(), ops.soft_threshold(state.misfit, state.threshold)
@@ -96,4 +92,14 @@ class FPCP(Solver):
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
         # A high threshold is still on its way down, and says nothing about the noise.
         noise = after.threshold.clamp_max(0.03)
-        return discounted(problem.relative(after.misfit - before.misfit), noise)
+        return discounted(problem.relative(distance(before.factors, after.factors)), noise)
+
+    def _rank_after(self, factors: Factors) -> Tensor:
+        """One more than the number of leading singular values that pass the rule."""
+        values = ops.norm(factors.left.detach(), -2)
+        passes = values > self.least_share * (values.cumsum(-1) - values)
+        return 1 + passes.cumprod(-1).sum(-1, keepdim=True)
+
+
+def _active(problem: Problem, rank: Tensor) -> Tensor:
+    return problem.setup * (torch.arange(problem.setup.shape[-1], device=rank.device) < rank)

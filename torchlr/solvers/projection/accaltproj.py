@@ -13,7 +13,7 @@ from torchlr.solvers.steps.factors import (
     unit_columns,
 )
 from torchlr.solvers.steps.refits import completion_step, tangent_step
-from torchlr.solvers.steps.starts import staged_start
+from torchlr.solvers.steps.starts import first_cut, staged_start
 
 _SLOWEST = 0.7  # the decay while L still moves
 
@@ -37,9 +37,9 @@ class AccAltProj(Alternating):
 
     Choose it: for the fastest exact split of a large matrix of low rank with little noise.
 
-    Departures: it starts from a robust fit, whose incoherence sets beta. The threshold slows while
-    a row or column still moves. The optional trimming of the factors is left out. The hard
-    threshold learns by a straight-through gradient.
+    Departures: it starts from a robust fit, whose incoherence sets beta and whose misfit bounds
+    the first threshold. The threshold slows while a row or column still moves. The optional
+    trimming of the factors is left out. The hard threshold learns by a straight-through gradient.
 
     Args:
         rank: The rank of L; estimated by default.
@@ -55,8 +55,9 @@ class AccAltProj(Alternating):
 
     def start(self, problem: Problem) -> State:
         factors = staged_start(problem, problem.setup)
-        beta, threshold = peak_ratio(factors).detach(), largest_entry(factors).detach()
-        return State(factors, beta, problem.constant(1), threshold, problem.constant(1))
+        beta, threshold = peak_ratio(factors).detach(), first_cut(problem, factors).detach()
+        pace = ops.divide(threshold, largest_entry(factors).detach())
+        return State(factors, beta, pace, threshold, problem.constant(1))
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         left, right = state.factors

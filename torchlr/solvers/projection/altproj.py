@@ -10,12 +10,13 @@ from torchlr.solvers.steps.factored import Alternating
 from torchlr.solvers.steps.factors import Factors, corrected, peak_ratio
 from torchlr.solvers.steps.rank import one_more
 from torchlr.solvers.steps.refits import lengthened, partial_svd
-from torchlr.solvers.steps.starts import staged_start
+from torchlr.solvers.steps.starts import first_cut, staged_start
 
 
 class State(NamedTuple):
     factors: Factors
     stage: Tensor  # 1 for the components admitted so far
+    expected: Tensor  # the singular values of the robust fit
     beta: Tensor
     pace: Tensor
     threshold: Tensor
@@ -38,9 +39,9 @@ class AltProj(Alternating):
 
     Choose it: when strong components hide weak ones, and `rank` is known.
 
-    Departures: a stage ends once the next singular value dominates the threshold, and the next
-    stage admits all values within half of that one. Beta and the first L come from a robust fit.
-    The hard threshold learns by a straight-through gradient.
+    Departures: beta and the first L come from a robust fit. A stage ends once the next singular
+    value of that fit dominates the threshold, and the next stage admits all values within half of
+    it. The hard threshold learns by a straight-through gradient.
 
     Args:
         rank: The rank of L; estimated by default.
@@ -59,7 +60,9 @@ class AltProj(Alternating):
         values, one = ops.norm(factors.left.detach(), -2), problem.constant(1)
         stage, beta = (values >= values[..., :1] / 2) * problem.setup, peak_ratio(factors).detach()
         factors = factors._replace(left=factors.left * stage)
-        return State(factors, stage, beta, one, 2 * beta * values[..., :1], one)
+        threshold = first_cut(problem, factors._replace(right=factors.right * stage)).detach()
+        pace = ops.divide(threshold, beta * values[..., :1])
+        return State(factors, stage, F.pad(values, (0, 1)), beta, pace, threshold, one)
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:
         rest = ops.within(state.factors.misfit(problem), layer.scaled("threshold", state.threshold))
@@ -72,10 +75,12 @@ class AltProj(Alternating):
         last, following = _around(values, state.stage)
         # With nothing left to admit, the stage goes on.
         admitted = (values[..., :width] >= following / 2) * problem.setup
-        over = (state.pace * last < following) & (admitted > state.stage).any(-1, keepdim=True)
+        # Outliers that are still below the threshold could pass for the next component.
+        due = following.minimum(0.3 * _around(state.expected, state.stage)[1])
+        over = (state.pace * last < due) & (admitted > state.stage).any(-1, keepdim=True)
         stage = torch.where(over, admitted, state.stage)
         pace = torch.where(over, 1, state.pace * self.decay ** problem.share_observed())
         last, following = _around(values, stage)
         threshold = state.beta * (following + pace * last)
         factors = Factors(left[..., :width] * stage, right[..., :width] * problem.setup)
-        return State(factors, stage, state.beta, pace, threshold, gap)
+        return State(factors, stage, state.expected, state.beta, pace, threshold, gap)

@@ -7,7 +7,7 @@ from torchlr.solvers.steps.deviations import robust_deviation
 from torchlr.solvers.steps.factors import Factors, largest_move
 from torchlr.solvers.steps.refits import completion_step
 from torchlr.solvers.steps.sampling import sample_lines
-from torchlr.solvers.steps.starts import spectral_start
+from torchlr.solvers.steps.starts import SEARCHES, spectral_start
 from torchlr.solvers.steps.thresholded import Annealed, Thresholded
 
 _LINE_SAMPLE = 256  # with far fewer, some line's threshold comes out too low and stalls it
@@ -54,7 +54,8 @@ class ScaledGD(Thresholded):
 
     def first_factors(self, problem: Problem) -> Factors:
         gain = self.log_gains["start_threshold"][0].to(problem.matrix).exp() if self.layers else 1.0
-        return spectral_start(problem, problem.setup, gain)
+        # The `lrpca` model's gains are trained for the start without searches.
+        return spectral_start(problem, problem.setup, gain, 0 if self.local else SEARCHES)
 
     def step(self, problem: Problem, state: Annealed, layer: Layer) -> Annealed:
         misfit = state.factors.misfit(problem)

@@ -13,7 +13,7 @@ from torchlr.solvers.steps.factored import Factored
 from torchlr.solvers.steps.factors import Factors, distance, unit_columns
 from torchlr.solvers.steps.lagrangian import pcp_weight
 from torchlr.solvers.steps.rank import active_columns, estimate_rank
-from torchlr.solvers.steps.starts import staged_start
+from torchlr.solvers.steps.starts import SEARCHES, staged_start
 
 
 class Split(NamedTuple):
@@ -35,6 +35,7 @@ class FactoredLagrangian(Factored):
     learnable: ClassVar[tuple[str, ...]] = ("penalty", "dual_step")
     continuation = ("threshold",)
     deviations: ClassVar[float] = 2.0  # the first threshold, for the line that is fitted worst
+    searches: ClassVar[int] = SEARCHES
 
     growth: float = 1.2
     max_iterations: int = 200
@@ -56,7 +57,7 @@ class FactoredLagrangian(Factored):
         return Factors(unit_columns(factors.left), factors.right * ops.norm(factors.left, -2))
 
     def start(self, problem: Problem) -> Split:
-        factors = staged_start(problem, problem.setup)
+        factors = staged_start(problem, problem.setup, self.searches)
         threshold = self.deviations * worst_deviation(factors.misfit(problem))
         return self.first_state(problem, self.gauge(factors), threshold)
 
@@ -104,6 +105,7 @@ class FactoredPursuit(FactoredLagrangian):
 
     learnable = ("penalty", "dual_step", "sparse_weight")
     deviations = 3.0  # the optimum lies farther from the start; much more erases weak components
+    searches = 1  # a surplus column is always in doubt
 
     sparse_weight: float | None = None
 

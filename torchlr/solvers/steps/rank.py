@@ -23,7 +23,7 @@ _WIDE_GAP = 3.0  # fitting the leading part of a smooth spectrum, as of video, o
 _FINAL_GAP = 12.0
 _FINAL_FIRST_GAP = 200.0  # a mean far above the other components is common
 _CLIPPED_ROUNDS, _ROUNDS = 3, 14
-_STALL = 0.9  # a round must lower the median singular value by this factor
+_STALL = 0.95  # a round must lower the median singular value by this factor
 
 
 def _candidates(values: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -50,8 +50,11 @@ def rank_at_gap(values: Tensor, shape: tuple[int, ...]) -> Tensor:
     return _last_gap(*_candidates(values.detach(), shape))
 
 
-def _spread_out(left: Tensor, right: Tensor) -> Tensor:
-    """Per rank, whether its components reach many entries, unlike those that fit a few outliers."""
+def spread_out(left: Tensor, right: Tensor, strict: Tensor | None = None) -> Tensor:
+    """Per rank, whether its components reach many entries, unlike those that fit a few outliers.
+
+    From rank `strict` on, a component must be spread almost as evenly as a random one.
+    """
     ranks = torch.arange(1, left.shape[-1] + 1, device=left.device)
     shared, kurtosis = [], []
     for vectors in (left, right):
@@ -61,7 +64,9 @@ def _spread_out(left: Tensor, right: Tensor) -> Tensor:
         kurtosis.append(size * (shares**2).sum(-2, keepdim=True))
     # Gaussian vectors give 9. Any component is wide enough that reaches 150 entries.
     limit = max(18, left.shape[-2] * right.shape[-2] / 150)
-    return shared[0] & shared[1] & (kurtosis[0] * kurtosis[1] < limit)
+    peakedness = kurtosis[0] * kurtosis[1]
+    spread = shared[0] & shared[1] & (peakedness < limit)
+    return spread if strict is None else spread & ((ranks < strict) | (peakedness < 20))
 
 
 class _Components(NamedTuple):
@@ -73,40 +78,48 @@ class _Components(NamedTuple):
     floor: Tensor
 
     @staticmethod
-    def of(tall: Tensor) -> "_Components":
+    def of(tall: Tensor, strict: Tensor | None = None) -> "_Components":
         energies, vectors = torch.linalg.eigh(wide_gram(tall))
         values, half = ops.sqrt(energies.flip(-1)).to(tall)[..., None, :], tall.shape[-1] // 2
         right = vectors.flip(-1)[..., :half].to(tall)
         left, (ranks, gaps) = tall @ right, _candidates(values, tall.shape)
-        ranks = ranks * _spread_out(left, right)
+        ranks = ranks * spread_out(left, right, strict)
         return _Components(Factors(left, right), ranks, gaps, values[..., half, None])
 
-    def fit(self, rank: Tensor) -> Tensor:
+    def fit(self, rank: Tensor, shrunk: bool) -> Tensor:
+        """The first `rank` components; if `shrunk`, each less the next singular value."""
         left, right = self.factors
-        return left @ (right * (torch.arange(right.shape[-1], device=rank.device) < rank)).mT
+        shares = (torch.arange(right.shape[-1], device=rank.device) < rank).to(right)
+        if shrunk:
+            values = ops.norm(left, -2)
+            shares = shares * (1 - ops.divide(F.pad(values, (0, 1)).gather(-1, rank), values))
+        return left @ (right * shares).mT
 
 
 def estimate_rank(problem: Problem) -> Tensor:
     """The rank under the outliers, (batch, 1, 1), from a sample of at most 1024 x 512 entries.
 
     Each round fits the rank found so far and suppresses what is left, which uncovers weaker
-    components. The first rounds fit up to the last clear gap. The later ones fit all that stands
-    above the noise, and that count becomes the answer only if a wide gap opens after it.
+    components. The first rounds fit up to the last clear gap, and shrink the fit, so that
+    components made of outliers fade. The later ones fit all that stands above the noise, and that
+    count becomes the answer only if a wide gap opens after it.
     """
     sample = tall_sample(problem, 2 * _RANK_SAMPLE, _RANK_SAMPLE)
     if sample.columns < 4:
         return torch.ones_like(problem.scale, dtype=torch.long)
     matrix, stretch = sample.matrix.detach(), 1 / problem.share_observed()
-    matrix = ops.divide(matrix, torch.mul(*entry_deviations(matrix)))
+    # Only large lines are scaled: raising small ones would gather weak components in a few of them.
+    rows, columns = (x.maximum(ops.median(x)) for x in entry_deviations(matrix))
+    matrix = ops.divide(matrix, rows * columns)
 
-    def refined(found: _Components, rank: Tensor, suppress: Callable, step: float) -> _Components:
-        fit = found.fit(rank)
+    def refined(fit: Tensor, suppress: Callable, step: float) -> Tensor:
         rest = suppress(sample.observed(matrix - fit))
-        return _Components.of(fit.addcmul(rest, (step * stretch).clamp_max(1.8)))
+        return fit.addcmul(rest, (step * stretch).clamp_max(1.8))
 
-    found = _Components.of(matrix.clamp(-4, 4) * stretch)
+    found = _Components.of(matrix.clamp(-3, 3) * stretch)
     for _ in range(_CLIPPED_ROUNDS - 1):
-        found = refined(found, _last_gap(found.ranks, found.gaps), clip_misfit, 1.0)
+        fit = found.fit(_last_gap(found.ranks, found.gaps), shrunk=True)
+        found = _Components.of(refined(fit, clip_misfit, 1.0))
     rank = _last_gap(found.ranks, found.gaps)
     going, before = rank > 0, torch.inf * stretch
     for remaining in reversed(range(_ROUNDS - _CLIPPED_ROUNDS)):
@@ -117,7 +130,8 @@ def estimate_rank(problem: Problem) -> Tensor:
         going, before = going & (found.floor < _STALL * before), found.floor
         if not remaining or ops.ruled_out(going):
             break
-        found = refined(found, count, fade_misfit, 1.2)
+        fit = found.fit(count, shrunk=False)
+        found = _Components.of(refined(fit, fade_misfit, 1.2), strict=rank + 1)
     return rank
 
 

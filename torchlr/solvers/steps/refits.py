@@ -10,8 +10,6 @@ from torchlr.ops.regression import weighted_regression
 from torchlr.solvers.steps.deviations import misfit_level
 from torchlr.solvers.steps.factors import Factors, times_left, times_right, unit_columns
 
-_SPARE = 4
-
 
 def completion_step(problem: Problem) -> Tensor:
     """A step on observed entries that makes up for missing ones, as far as is always stable."""
@@ -26,21 +24,23 @@ def lengthened(problem: Problem, layer: Layer, correction: Tensor) -> Tensor:
     return correction * layer.scaled("step", completion_step(problem))
 
 
-def partial_svd(matrix: Tensor, active: Tensor, seed: int, near: Factors | None = None) -> Factors:
-    """The leading components as U diag(s) and V, by subspace iteration with spare vectors.
+def partial_svd(
+    matrix: Tensor, active: Tensor, seed: int, near: Factors | None = None, spare: int = 4
+) -> Factors:
+    """The leading components as U diag(s) and V, by subspace iteration with `spare` vectors.
 
     Three sweeps from a random start, or one from the factors of a matrix `near` this one.
     """
     if matrix.shape[-2] < matrix.shape[-1]:
-        left, right = partial_svd(matrix.mT, active, seed, near and near.transposed())
+        left, right = partial_svd(matrix.mT, active, seed, near and near.transposed(), spare)
         return Factors(right * ops.norm(left, -2), unit_columns(left))
     size, rank = matrix.shape[-1], active.shape[-1]
-    width = min(rank + _SPARE, size)
+    width = min(rank + spare, size)
     block = ops.random.normal((width, size), matrix, seed).mT
     if near is not None:
         known = F.pad(unit_columns(near.right), (0, width - near.right.shape[-1]))
         block = torch.where(ops.norm(known, -2) > 0.5, known, block)
-    block = block * F.pad(active, (_SPARE, 0), value=1.0)[..., :width]
+    block = block * F.pad(active, (spare, 0), value=1.0)[..., :width]
     for _ in range(3 if near is None else 1):
         image = ops.orthonormalize(ops.product(matrix, block))
         block = ops.orthonormalize((image.mT @ matrix).mT)

@@ -40,9 +40,14 @@ def sample_problem(problem: Problem, count: int, dim: int, seed: int = 0) -> Pro
     return problem._replace(matrix=sample_lines(problem.matrix, count, dim, seed), mask=mask)
 
 
+def upright(problem: Problem) -> Problem:
+    """The problem, transposed if it is wide, so that both orientations agree."""
+    if problem.rows >= problem.columns:
+        return problem
+    mask = None if problem.mask is None else problem.mask.mT
+    return problem._replace(matrix=problem.matrix.mT, mask=mask)
+
+
 def tall_sample(problem: Problem, rows: int, columns: int) -> Problem:
-    """A sample of the problem, transposed if it is wide, so that both orientations agree."""
-    if problem.rows < problem.columns:
-        mask = None if problem.mask is None else problem.mask.mT
-        problem = problem._replace(matrix=problem.matrix.mT, mask=mask)
-    return sample_problem(sample_problem(problem, rows, -2), columns, -1)
+    """A sample of the `upright` problem."""
+    return sample_problem(sample_problem(upright(problem), rows, -2), columns, -1)

@@ -6,18 +6,29 @@ from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Problem
-from torchlr.solvers.steps.deviations import clip_misfit, fade_misfit, winsorize
-from torchlr.solvers.steps.factors import Factors, corrected, unit_columns
-from torchlr.solvers.steps.rank import CLEAR_GAP, active_columns, estimate_rank, one_more
+from torchlr.solvers.steps.deviations import clip_misfit, fade_misfit, winsorize, worst_deviation
+from torchlr.solvers.steps.factors import Factors, corrected, largest_entry, unit_columns
+from torchlr.solvers.steps.rank import (
+    CLEAR_GAP,
+    active_columns,
+    estimate_rank,
+    one_more,
+    spread_out,
+)
 from torchlr.solvers.steps.refits import completion_step, least_squares_sweep, partial_svd
 from torchlr.solvers.steps.sampling import sample_problem
 
+SEARCHES = 4
+_TRUSTED = 2.0  # times the first singular value beyond the rank
+_STALL = 0.9
 _STRONG = 0.3  # of the largest singular value
 _SPREAD_SAMPLE = 4096  # rows
 _LEAST_SPREAD = 0.6  # mean size over root mean square; 0.8 for a Gaussian vector
 
 
-def spectral_start(problem: Problem, active: Tensor, gain: Tensor | float = 1.0) -> Factors:
+def spectral_start(
+    problem: Problem, active: Tensor, gain: Tensor | float, searches: int
+) -> Factors:
     """`partial_svd` of the winsorized matrix; `gain` multiplies the level that it is clipped at.
 
     Components that do not stand clear of the rest may be outliers. They are sought again, up to
@@ -35,11 +46,11 @@ def spectral_start(problem: Problem, active: Tensor, gain: Tensor | float = 1.0)
         doubt = (found > before) & (found < active.sum(-1, keepdim=True))
         if ops.ruled_out(doubt):
             break
-        known = Factors(factors.left[..., :width] * clear * active, factors.right[..., :width])
+        known = _only(factors, clear * active)
         rest = clip_misfit(known.misfit(problem)) * completion_step(problem)
         again = partial_svd(known.product() + rest, wider, problem.seed)
         factors = Factors(*(torch.where(doubt, *pair) for pair in zip(again, factors, strict=True)))
-    return Factors(*(x[..., :width] * active for x in factors))
+    return _searched(problem, factors, active, searches)
 
 
 def _pull(problem: Problem, factors: Factors) -> Tensor:
@@ -49,23 +60,63 @@ def _pull(problem: Problem, factors: Factors) -> Tensor:
     )
 
 
-def staged_start(problem: Problem, active: Tensor) -> Factors:
+def staged_start(problem: Problem, active: Tensor, searches: int = SEARCHES) -> Factors:
     """U diag(s) and V, with weak components sought in the misfit of the strong ones.
 
     It takes longer than `spectral_start`, and also finds components that outliers dwarf.
     """
+    wider, width = one_more(problem, active), active.shape[-1]
     left, right = partial_svd(winsorize(problem.matrix, 2.0), active[..., :1], problem.seed)
     factors = Factors(left / problem.share_observed(), right)
     for _ in range(2):
-        values = ops.norm(factors.left.detach(), -2)
-        strong = factors._replace(left=factors.left * (values >= _STRONG * values[..., :1]))
-        factors = partial_svd(corrected(strong, _pull(problem, strong)), active, problem.seed)
-    return factors
+        values = ops.norm(factors.left[..., :width].detach(), -2)
+        strong = _only(
+            factors, (values >= _STRONG * values[..., :1]) * active[..., : values.shape[-1]]
+        )
+        target = corrected(strong, _pull(problem, strong))
+        factors = partial_svd(target, wider, problem.seed, spare=3)
+    return _searched(problem, factors, active, searches)
 
 
-def robust_fit(problem: Problem, rank: int | Tensor | None = None, rounds: int = 4) -> Factors:
+def _only(factors: Factors, flags: Tensor) -> Factors:
+    """The first columns, as far as `flags` go, with zeros where it has them."""
+    return Factors(*(x[..., : flags.shape[-1]] * flags for x in factors))
+
+
+def _searched(problem: Problem, factors: Factors, active: Tensor, searches: int) -> Factors:
+    """The `active` columns of `factors`, which have one more to show the floor of the spectrum.
+
+    A component that is near the floor or lives on few entries may be outliers, and would hold on
+    to them. It is sought again in the misfit of the others, while that lowers the floor.
+    """
+    wider, width, before = one_more(problem, active), active.shape[-1], torch.inf
+    first = torch.arange(width, device=active.device) == 0
+    for _ in range(searches if width > 1 else 0):
+        left, right = (x.detach() for x in factors)
+        values = F.pad(ops.norm(left, -2), (0, 1))
+        floor = values.gather(-1, active.sum(-1, keepdim=True).long())
+        clear = (values[..., :width] >= _TRUSTED * floor) & spread_out(left, right)[..., :width]
+        trusted = (clear | first) * active
+        doubt = (trusted != active).any(-1, keepdim=True) & (floor < _STALL * before)
+        if ops.ruled_out(doubt):
+            break
+        known, before = _only(factors, trusted), floor * doubt
+        again = partial_svd(corrected(known, _pull(problem, known)), wider, problem.seed, factors)
+        factors = Factors(*(torch.where(doubt, *pair) for pair in zip(again, factors, strict=True)))
+    return _only(factors, active)
+
+
+def first_cut(problem: Problem, factors: Factors) -> Tensor:
+    """A hard threshold for a start: far above its errors, but below outliers that dwarf them."""
+    bound = largest_entry(factors)
+    return (8 * worst_deviation(factors.misfit(problem))).clamp(1e-3 * bound, bound)
+
+
+def robust_fit(
+    problem: Problem, rank: int | Tensor | None = None, rounds: int = 4, searches: int = SEARCHES
+) -> Factors:
     """A low-rank fit that outliers barely move: `staged_start`, then `rounds` Welsch sweeps."""
-    factors = staged_start(problem, active_columns(problem, rank))
+    factors = staged_start(problem, active_columns(problem, rank), searches)
     for _ in range(rounds):
         factors = least_squares_sweep(factors, _pull(problem, factors))
     return factors

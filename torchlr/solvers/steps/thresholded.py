@@ -10,9 +10,9 @@ from torchlr.core import Layer, Problem
 from torchlr.solvers.steps.clipping import discounted
 from torchlr.solvers.steps.deviations import robust_deviation, worst_deviation
 from torchlr.solvers.steps.factored import Shrinking, check_share
-from torchlr.solvers.steps.factors import Factors, largest_entry, largest_move
+from torchlr.solvers.steps.factors import Factors, largest_move
 from torchlr.solvers.steps.refits import completion_step, lengthened
-from torchlr.solvers.steps.starts import staged_start
+from torchlr.solvers.steps.starts import first_cut, staged_start
 
 
 class Annealed(NamedTuple):
@@ -62,7 +62,7 @@ class Thresholded(Shrinking):
     def start(self, problem: Problem) -> Annealed:
         factors = self.first_factors(problem)
         if self.forgetful:
-            margin = largest_entry(factors)
+            margin = first_cut(problem, factors)
         else:
             margin = 2 * worst_deviation(factors.misfit(problem))
         return Annealed(factors, margin, margin)
