@@ -11,7 +11,7 @@ from torchlr.core.loop import Callback, Iterative, Run
 from torchlr.core.problem import Problem, checked_matrix, pose
 from torchlr.core.recycling import recycling
 
-_COPIES, _COPIES_PER_LAYER = 12, 4  # arrays of the matrix's size that a typical solver holds
+_COPIES_PER_LAYER = 4
 
 
 class WarmStart(NamedTuple):
@@ -55,6 +55,7 @@ class Solver(Iterative):
     """
 
     takes_mask: ClassVar[bool] = False
+    copies: ClassVar[int] = 15  # arrays of the matrix's size at the peak, without gradients
     symmetric: ClassVar[bool] = False  # whether the transposed input gives the transposed result
     continuation: ClassVar[tuple[str, ...]] = ()  # state fields that restart for a new matrix
 
@@ -135,7 +136,7 @@ class Solver(Iterative):
             raise TypeError(f"state= takes an earlier result's .state, not {type(state).__name__}")
         recorded = torch.is_grad_enabled() and self.backward == "unrolled" and bool(self.learnable)
         kept_layers = (self.layers or 0) * (recorded + keep_iterates)
-        matrix = checked_matrix(matrix, _COPIES + _COPIES_PER_LAYER * kept_layers)
+        matrix = checked_matrix(matrix, self.copies + _COPIES_PER_LAYER * kept_layers)
         with ops.full_precision(matrix), recycling(matrix):
             problem = pose(matrix, mask, frame_shape, ops.random.seed_from(generator))
             watch = {"keep_iterates": keep_iterates, "progress": progress, "callback": callback}

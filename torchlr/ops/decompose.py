@@ -82,10 +82,11 @@ def _can_rotate(tall: Tensor, warm: Spectrum) -> bool:
     )
 
 
-def leading(tall: Tensor, shrink: Shrink, warm: Spectrum) -> tuple[Tensor, Tensor] | None:
-    """The singular values (..., w) and vectors (..., k, w) that survive `shrink`, and some spare.
+def leading(tall: Tensor, shrink: Shrink, warm: Spectrum) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The singular values (..., w) that survive `shrink`, and some spare, with both their vectors.
 
-    By subspace iteration from `warm`. None where that cannot be shown accurate, or would not pay.
+    Those are (..., k, w), then (..., m, w). By subspace iteration from `warm`; None where that
+    cannot be shown accurate, or would not pay.
     """
     size, rounding = tall.shape[-1], torch.finfo(tall.dtype).eps
     budget = size // 2 if _is_thin(tall) else 2 * size  # vectors times sweeps
@@ -106,7 +107,7 @@ def leading(tall: Tensor, shrink: Shrink, warm: Spectrum) -> tuple[Tensor, Tenso
         for _ in range(power_steps):
             image = _image(tall, block)
             block = torch.linalg.qr((divide(image, peak(image)) @ tall).mT).Q.mT
-        values, vectors, block, error = _ritz(tall, block)
+        values, vectors, left, block, error = _ritz(tall, block)
         kept = _survivors(shrink, values, size)
         largest_dropped = (values * ~kept).amax(-1, keepdim=True)
         allowed = 3 * rounding**0.5 * largest_dropped + 8 * rounding * values[..., :1]
@@ -115,7 +116,7 @@ def leading(tall: Tensor, shrink: Shrink, warm: Spectrum) -> tuple[Tensor, Tenso
         # A value that is still rising could yet cross the threshold.
         undecided = (_survivors(shrink, values + 2 * error, size) != kept).any()
         if excess <= 1 and not (crowded or undecided):
-            return values, vectors
+            return values, vectors, left
         if crowded or 3 * excess > last_excess:
             width = max(2 * width, 2 * _SPARE + 2)
         block = torch.linalg.qr(block.mT).Q.mT
@@ -126,14 +127,15 @@ def _image(tall: Tensor, block: Tensor) -> Tensor:
     return product(tall, block.mT).mT if tall.shape[-2] >= 512 else block @ tall.mT
 
 
-def _ritz(tall: Tensor, block: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The Ritz values and vectors in `block`, the next block, and each value's error bound."""
+def _ritz(tall: Tensor, block: Tensor) -> tuple[Tensor, ...]:
+    """The Ritz values and both vectors in `block`, the next block, and each value's error bound."""
     image = _image(tall, block)
     values, rotation = _from_gram(wide_gram(image.mT))
     values, vectors = _above_rounding(values, tall.dtype), rotation.mT @ widen(block)
-    back = (rotation.mT / values[..., None]).to(tall) @ image @ tall
+    left = (rotation.mT / values[..., None]).to(tall) @ image
+    back = left @ tall
     error = norm(widen(back) - vectors * values[..., None], -1)[..., 0]
-    return values, vectors.mT, back, error
+    return values, vectors.mT, left.mT, back, error
 
 
 def _survivors(shrink: Shrink, values: Tensor, size: int) -> Tensor:

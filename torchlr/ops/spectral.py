@@ -106,19 +106,16 @@ def shrink_spectrum(
 
 
 def _shrink_tall(tall: Tensor, shrink: Shrink, warm: Spectrum | None) -> tuple[Tensor, Spectrum]:
-    size, tracked, found = tall.shape[-1], differentiating(tall), None
+    size, tracked = tall.shape[-1], differentiating(tall)
     if warm is not None and decompose.can_start_warm(tall):
         warm = Spectrum(warm.values.detach(), warm.vectors.detach())
-        if not tracked:
-            found = decompose.leading(tall.detach(), shrink, warm)
-    values, vectors = found or decompose.complete(tall.detach(), warm)
-    width = values.shape[-1]
-    if width < size:
-        shrunk = shrink(F.pad(values, (0, size - width), value=1e-38))
-        weighted = unwiden(vectors * (shrunk[..., :width] / values).unsqueeze(-2), tall)
-        vectors = vectors.to(tall)
-        result = product(product(tall, weighted), vectors.mT)
-        return result, Spectrum(unwiden(shrunk, tall), F.pad(vectors, (0, size - width)))
+        if not tracked and (found := decompose.leading(tall.detach(), shrink, warm)):
+            values, vectors, left = found
+            width, vectors = values.shape[-1], vectors.to(tall)
+            shrunk = unwiden(shrink(F.pad(values, (0, size - width), value=1e-38)), tall)
+            result = product(left.contiguous(), shrunk[..., :width, None] * vectors.mT)
+            return result, Spectrum(shrunk, F.pad(vectors, (0, size - width)))
+    values, vectors = decompose.complete(tall.detach(), warm)
     if tracked:
         differences = _divided_differences(shrink, values, tall.dtype)
         values, change = _perturb(tall, values, vectors)
@@ -182,7 +179,7 @@ def truncated_svd(matrix: Tensor, rank: int | None = None) -> tuple[Tensor, Tens
         guess = Spectrum.unknown(matrix)
         guess.values[..., :rank] = 1
         found = decompose.leading(matrix.detach(), truncation(rank), guess)
-    values, vectors = found or decompose.complete(matrix.detach())
+    values, vectors = found[:2] if found else decompose.complete(matrix.detach())
     # Unequal weights, so that symmetric vectors do not sit at a change of sign.
     weights = torch.arange(2, vectors.shape[-2] + 2, dtype=vectors.dtype, device=vectors.device)
     vectors = torch.where(

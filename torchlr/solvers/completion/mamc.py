@@ -7,7 +7,7 @@ from torchlr.core import Layer, Problem, register
 from torchlr.solvers.steps.deviations import line_deviations
 from torchlr.solvers.steps.frames import neighbourhood_mean
 from torchlr.solvers.steps.lagrangian import Lagrangian
-from torchlr.solvers.steps.pursuit import Iterate, Pursuit, Setup, alternate, grown
+from torchlr.solvers.steps.pursuit import Iterate, Pursuit, Setup, alternate, first_penalty, grown
 
 
 def _change(problem: Problem) -> Tensor:
@@ -63,7 +63,7 @@ class MAMC(Lagrangian, Pursuit):
         return setup._replace(weight=setup.weight * torch.sigmoid(6 - 6 * moving.clamp_max(3)))
 
     def start(self, problem: Problem) -> Iterate:
-        return Iterate.zero(problem, 1.25 / problem.setup.spectral_norm)
+        return Iterate.zero(problem, first_penalty(problem))
 
     def step(self, problem: Problem, state: Iterate, layer: Layer) -> Iterate:
         penalty = grown(state.penalty, self.growth, problem.setup.spectral_norm)

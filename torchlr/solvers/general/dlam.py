@@ -9,7 +9,7 @@ from torchlr.core import Layer, Problem, register
 from torchlr.solvers.general.penalties import L1, Nuclear, Penalty
 from torchlr.solvers.general.terms import Active, Block, Term, gains_of, settle
 from torchlr.solvers.steps.lagrangian import Lagrangian, pcp_weight
-from torchlr.solvers.steps.pursuit import ascend, grown, remainder, spectral_scale
+from torchlr.solvers.steps.pursuit import ascend, first_penalty, grown, remainder, spectral_scale
 
 _ROLES = ("low_rank", "sparse", "noise", "background", "foreground")
 
@@ -116,7 +116,7 @@ class DLAM(Lagrangian):
     def start(self, problem: Problem) -> State:
         zero, terms = torch.zeros_like(problem.matrix), self._active(problem, Layer(0, {}))
         seconds = (terms[role].features(zero) if role in terms else None for role in _ROLES[3:])
-        penalty = 1.25 / problem.setup.spectral_norm
+        penalty = first_penalty(problem)
         return State(zero, zero, zero, zero, penalty, ops.Spectrum.unknown(zero), *seconds)
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:

@@ -68,6 +68,7 @@ class BRMF(Refiner):
     """
 
     learnable = ("noise", "tail")
+    copies = 24
     continuation = ("sweeps",)
 
     burn_in: int = 15

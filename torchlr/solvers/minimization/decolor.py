@@ -62,6 +62,7 @@ class DECOLOR(Solver):
     """
 
     learnable = ("shrinkage", "threshold")
+    copies = 36
     takes_mask = True
     continuation = ("shrinkage", "threshold")
 

@@ -6,6 +6,7 @@ from torchlr.solvers.steps.pursuit import (
     Pursuit,
     Setup,
     ascend,
+    first_penalty,
     grown,
     shrink_nuclear,
     shrink_sparse,
@@ -49,7 +50,7 @@ class LHR(Lagrangian, Pursuit):
         return super().prepare(problem)._replace(level=knee)
 
     def start(self, problem: Problem) -> Iterate:
-        return Iterate.zero(problem, 1.25 / problem.setup.spectral_norm)
+        return Iterate.zero(problem, first_penalty(problem))
 
     def step(self, problem: Problem, state: Iterate, layer: Layer) -> Iterate:
         penalty = state.penalty * layer.gain("penalty")

@@ -54,6 +54,7 @@ class LPCP(Solver):
     """
 
     learnable = ("threshold", "row_weight")
+    copies = 25
     takes_mask = True
     continuation = ("threshold",)
 

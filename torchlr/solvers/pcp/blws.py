@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.solvers.steps.lagrangian import Lagrangian
-from torchlr.solvers.steps.pursuit import Pursuit, ascend, grown, shrink_sparse
+from torchlr.solvers.steps.pursuit import Pursuit, ascend, first_penalty, grown, shrink_sparse
 
 
 class State(NamedTuple):
@@ -50,7 +50,7 @@ class BLWS(Lagrangian, Pursuit):
         self.require_positive("growth")
 
     def start(self, problem: Problem) -> State:
-        zero, penalty = torch.zeros_like(problem.matrix), 1.25 / problem.setup.spectral_norm
+        zero, penalty = torch.zeros_like(problem.matrix), first_penalty(problem)
         basis = ops.Spectrum.unknown(zero).vectors
         return State(zero, zero, zero, penalty, basis, problem.constant(2 * _spare(problem)))
 

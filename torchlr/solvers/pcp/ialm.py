@@ -7,7 +7,7 @@ from torchlr.core import Layer, Problem, register
 from torchlr.ops.modes import choose, numbers
 from torchlr.solvers.steps.deviations import observed_mean
 from torchlr.solvers.steps.lagrangian import Lagrangian
-from torchlr.solvers.steps.pursuit import Iterate, Pursuit, grown, shrink_nuclear
+from torchlr.solvers.steps.pursuit import Iterate, Pursuit, first_penalty, grown, shrink_nuclear
 
 _FAST = 2.2
 _SPARSE, _DENSE = 19 / 64, 45 / 64  # shares of S, exact in every precision
@@ -64,7 +64,7 @@ class IALM(Lagrangian, Pursuit):
     def start(self, problem: Problem) -> State:
         matrix, setup = problem.matrix, problem.setup
         dual_norm = setup.spectral_norm.maximum(ops.peak(matrix) / setup.weight)
-        zero = Iterate.zero(problem, 1.25 / setup.spectral_norm)
+        zero = Iterate.zero(problem, first_penalty(problem))
         return State(*zero, problem.constant(1))._replace(dual=matrix / dual_norm)
 
     def step(self, problem: Problem, state: State, layer: Layer) -> State:

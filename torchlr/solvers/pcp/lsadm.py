@@ -1,6 +1,13 @@
 from torchlr.core import Layer, Problem, register
 from torchlr.solvers.steps.lagrangian import Lagrangian
-from torchlr.solvers.steps.pursuit import Iterate, Pursuit, grown, shrink_nuclear, shrink_sparse
+from torchlr.solvers.steps.pursuit import (
+    Iterate,
+    Pursuit,
+    first_penalty,
+    grown,
+    shrink_nuclear,
+    shrink_sparse,
+)
 
 
 @register("lsadm", family="Principal component pursuit")
@@ -33,7 +40,7 @@ class LSADM(Lagrangian, Pursuit):
         self.require_positive("growth")
 
     def start(self, problem: Problem) -> Iterate:
-        return Iterate.zero(problem, 1.25 / problem.setup.spectral_norm)
+        return Iterate.zero(problem, first_penalty(problem))
 
     def step(self, problem: Problem, state: Iterate, layer: Layer) -> Iterate:
         stride = 1 / (state.penalty * layer.gain("penalty"))

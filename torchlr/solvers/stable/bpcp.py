@@ -43,6 +43,7 @@ class BPCP(Lagrangian):
     """
 
     learnable = ("penalty", "sparse_weight", "column_weight")
+    copies = 21
     takes_mask = stationary = True
 
     max_iterations: int = 200

@@ -7,7 +7,7 @@ from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.solvers.stable.ball import BallPursuit, least_peak, split
 from torchlr.solvers.steps.lagrangian import Lagrangian
-from torchlr.solvers.steps.pursuit import ascend, grown, remainder, shrink_nuclear
+from torchlr.solvers.steps.pursuit import ascend, first_penalty, grown, remainder, shrink_nuclear
 
 
 class State(NamedTuple):
@@ -52,7 +52,7 @@ class NSA(Lagrangian, BallPursuit):
         self.require_positive("growth")
 
     def start(self, problem: Problem) -> State:
-        zero, penalty = torch.zeros_like(problem.matrix), 1.25 / problem.setup.spectral_norm
+        zero, penalty = torch.zeros_like(problem.matrix), first_penalty(problem)
         spectrum = ops.Spectrum.unknown(zero)
         return State(zero, zero, zero, least_peak(problem), zero, penalty, spectrum)
 

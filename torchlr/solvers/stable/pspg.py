@@ -6,7 +6,13 @@ from torch import Tensor
 from torchlr import ops
 from torchlr.core import Layer, Problem, register
 from torchlr.solvers.stable.ball import BallPursuit, least_peak, split
-from torchlr.solvers.steps.pursuit import accelerate, grown, remainder, shrink_nuclear
+from torchlr.solvers.steps.pursuit import (
+    accelerate,
+    first_penalty,
+    grown,
+    remainder,
+    shrink_nuclear,
+)
 
 
 class State(NamedTuple):
@@ -55,7 +61,7 @@ class PSPG(BallPursuit):
         self.require_positive("growth")
 
     def start(self, problem: Problem) -> State:
-        zero, sharpness = torch.zeros_like(problem.matrix), 1.25 / problem.setup.spectral_norm
+        zero, sharpness = torch.zeros_like(problem.matrix), first_penalty(problem)
         pace, spectrum = problem.constant(1), ops.Spectrum.unknown(zero)
         matrix = problem.matrix
         return State(zero, zero, least_peak(problem), matrix, matrix, pace, sharpness, spectrum)

@@ -36,6 +36,11 @@ def spectral_scale(matrix: Tensor) -> Tensor:
     return ops.spectral_norm(matrix).clamp_min(0.5)
 
 
+def first_penalty(problem: Problem) -> Tensor:
+    """Lin, Chen and Ma's: its threshold lets only the top of the spectrum into L."""
+    return 1.25 / problem.setup.spectral_norm
+
+
 def grown(penalty: Tensor, growth: Tensor | float, spectral_norm: Tensor) -> Tensor:
     """The next penalty. It stops where its threshold would be below rounding."""
     return (penalty * growth).minimum(0.5 / torch.finfo(penalty.dtype).eps / spectral_norm)

@@ -89,7 +89,7 @@ def _searched(problem: Problem, factors: Factors, active: Tensor, searches: int)
     A component that is near the floor or lives on few entries may be outliers, and would hold on
     to them. It is sought again in the misfit of the others, while that lowers the floor.
     """
-    wider, width, before = one_more(problem, active), active.shape[-1], torch.inf
+    wider, width, before = one_more(problem, active), active.shape[-1], problem.constant(torch.inf)
     first = torch.arange(width, device=active.device) == 0
     for _ in range(searches if width > 1 else 0):
         left, right = (x.detach() for x in factors)

@@ -44,6 +44,7 @@ class GOSUS(SubspaceTracker):
 
     Model = Subspace
     learnable = ("threshold", "rate")
+    copies = 23
 
     threshold: float = 2.0
     block: int = 4

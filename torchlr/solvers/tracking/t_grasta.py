@@ -48,6 +48,7 @@ class TGRASTA(GRASTA):
     """
 
     takes_mask: ClassVar[bool] = False
+    copies = 22
 
     def focus(self, frame: Problem, model: PacedSubspace) -> Any:
         if frame.frame_shape is None:
