@@ -66,6 +66,13 @@ def test_median_matches_torch(dim):
     assert gradcheck(lambda x: ops.median(x, dim), x)
 
 
+def test_order_statistic_takes_an_index_per_line():
+    x, index = torch.tensor([[3.0, 1, 2], [5, 6, 4]]), torch.tensor([[2], [0]])
+    assert ops.order_statistic(x, index, -1).tolist() == [[3], [4]]
+    assert ops.order_statistic(x.T, index.T, -2).tolist() == [[3, 4]]
+    assert ops.order_statistic(x, torch.tensor([[4]])).tolist() == [[5]]
+
+
 def test_keep_largest_matches_topk():
     x = draw(2, 6, 5)
     top = x.flatten(1).abs().topk(7).indices

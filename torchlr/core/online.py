@@ -14,6 +14,7 @@ from torchlr.core import trees
 from torchlr.core.loop import Run
 from torchlr.core.memory import Memory
 from torchlr.core.problem import Problem, as_tensor, checked_mask
+from torchlr.core.recycling import recycling
 from torchlr.core.scan import as_frames, in_stretches, joined
 from torchlr.core.solver import Decomposition, Solver, WarmStart
 from torchlr.core.warmup import any_set, as_problem, chosen, is_blank, with_holes
@@ -127,6 +128,9 @@ class Tracker(Solver):
         """Read what `save_state` of the same kind of tracker wrote."""
         return _as_state(stored.load(path, self.saved_name(), self.Model))
 
+    def worked_on(self, matrix: Tensor) -> Tensor:
+        return matrix[..., :1]
+
     def solve(self, problem: Problem, warm: WarmStart | None, **watch: Any) -> Run:
         memory = None if warm is None else self._resumed(problem, warm)
         name, stretches, count = type(self).__name__, [], 0
@@ -212,7 +216,9 @@ class Tracker(Solver):
         return model, untrained * torch.where(late, is_blank(window[-size]), extended)
 
     def _fitted(self, frame: Problem, window: tuple[Tensor, ...]) -> Any:
-        return self.first_model(as_problem(frame, window))
+        problem = as_problem(frame, window)
+        with recycling(problem):
+            return self.first_model(problem)
 
 
 def _as_state(memory: Memory) -> WarmStart:

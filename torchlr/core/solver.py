@@ -65,6 +65,10 @@ class Solver(Iterative):
         if rank is not None and (rank != int(rank) or rank < 1):
             raise ValueError(f"rank must be a whole number of at least 1, not {rank}")
 
+    def worked_on(self, matrix: Tensor) -> Tensor:
+        """What of the matrix an iteration handles, whose size decides if buffers are recycled."""
+        return matrix
+
     def prepare(self, problem: Problem) -> Any:
         """Constants derived from the data, which the other methods find in `problem.setup`."""
         return None
@@ -137,7 +141,7 @@ class Solver(Iterative):
         recorded = torch.is_grad_enabled() and self.backward == "unrolled" and bool(self.learnable)
         kept_layers = (self.layers or 0) * (recorded + keep_iterates)
         matrix = checked_matrix(matrix, self.copies + _COPIES_PER_LAYER * kept_layers)
-        with ops.full_precision(matrix), recycling(matrix):
+        with ops.full_precision(matrix), recycling(self.worked_on(matrix)):
             problem = pose(matrix, mask, frame_shape, ops.random.seed_from(generator))
             watch = {"keep_iterates": keep_iterates, "progress": progress, "callback": callback}
             problem = problem._replace(setup=self.prepare(problem))

@@ -140,19 +140,26 @@ def group_threshold(x: Tensor, threshold: Threshold, dim: Dims = -2) -> Tensor:
     return x * divide((length - threshold).relu(), length)
 
 
-def order_statistic(x: Tensor, index: int, dim: Dims = MATRIX) -> Tensor:
+def order_statistic(x: Tensor, index: int | Tensor, dim: Dims = MATRIX) -> Tensor:
     """The value at 0-based `index` in ascending order over `dim`, which is kept.
 
-    `dim` is one dimension, or by default both of a matrix.
+    `dim` is one dimension, or by default both of a matrix. A tensor `index` has the result's shape.
     """
     if not isinstance(dim, int):
+        index = index[..., 0] if isinstance(index, Tensor) else index
         return order_statistic(x.flatten(-2), index, -1)[..., None]
     if not (eager() and x.is_cpu):
+        if isinstance(index, Tensor):
+            return x.sort(dim).values.gather(dim, index)
         return x.kthvalue(index + 1, dim, keepdim=True).values
-    # NumPy's vectorised selection is several times as fast as `kthvalue`.
+    # NumPy's vectorised selection and sorting are several times as fast as torch's.
     lines = x.detach().numpy().swapaxes(dim, -1).copy()
-    lines.partition(index)
-    value = torch.from_numpy(lines[..., index, None].swapaxes(dim, -1).copy())
+    if isinstance(index, Tensor):
+        lines.sort()
+        value = torch.from_numpy(lines.swapaxes(dim, -1)).gather(dim, index)
+    else:
+        lines.partition(index)
+        value = torch.from_numpy(lines[..., index, None].swapaxes(dim, -1).copy())
     if differentiating(x):
         return x.gather(dim, (x == value).byte().argmax(dim, keepdim=True))
     return value

@@ -133,4 +133,5 @@ class BRMF(Refiner):
         return state.low_rank, problem.matrix - state.low_rank
 
     def residual(self, problem: Problem, before: State, after: State) -> Tensor:
-        return self.significance(problem, after.low_rank - before.low_rank)
+        burning_in = after.sweeps <= self.burn_in  # one sample is no mean, however still it stands
+        return self.significance(problem, after.low_rank - before.low_rank) + burning_in

@@ -15,20 +15,19 @@ _LINE_SAMPLE = 48
 LEAST_DEVIATION = 1e-6  # about what float32 resolves at unit scale
 
 
-def _median_size(x: Tensor, mask: Tensor | None, dim: int) -> Tensor:
-    size = x.abs()
-    if mask is not None:
-        # The other entries go below and above everything in turn, which leaves the median in place.
-        skipped = 1 - mask
-        above = ((skipped.cumsum(dim) + 1) / 2).frac()
-        size = (size * mask).addcmul(skipped, above, value=1e30)
-    return ops.median(size, dim)
+def _median_beyond(size: Tensor, counted: Tensor, dim: int) -> Tensor:
+    """The median of the entries that are `counted`; the others are zero, and so sort first."""
+    skipped = size.shape[dim] - counted.sum(dim, keepdim=True).long()
+    return ops.order_statistic(size, (size.shape[dim] - 1) // 2 + skipped // 2, dim)
 
 
 def robust_deviation(x: Tensor, mask: Tensor | None = None) -> Tensor:
     """The standard deviation of zero-mean `x` apart from outliers, by its median: (batch, 1, 1)."""
-    counted = None if mask is None else sample_entries(mask.detach()).sign()
-    return _MEDIAN_TO_DEVIATION * _median_size(sample_entries(x), counted, -1)
+    size = sample_entries(x).abs()
+    if mask is None:
+        return _MEDIAN_TO_DEVIATION * ops.median(size, -1)
+    counted = sample_entries(mask.detach()).sign()
+    return _MEDIAN_TO_DEVIATION * _median_beyond(size * counted, counted, -1)
 
 
 def misfit_level(problem: Problem, misfit: Tensor) -> Tensor:
@@ -57,14 +56,8 @@ def row_deviations(x: Tensor) -> Tensor:
 
 
 def _deviations_along(x: Tensor, dim: int) -> Tensor:
-    sample = sample_lines(x, _LINE_SAMPLE, dim)
-
-    def of(lines: Tensor) -> Tensor:
-        counted = lines.detach().abs().sign_()
-        everything = ops.eager() and x.is_cpu and counted.min().item() > 0
-        return _median_size(lines, None if everything else counted, dim)
-
-    return _MEDIAN_TO_DEVIATION * (ops.in_bands(of, sample) if dim == -1 else of(sample))
+    size = sample_lines(x, _LINE_SAMPLE, dim).abs()
+    return _MEDIAN_TO_DEVIATION * _median_beyond(size, size.detach().sign(), dim)
 
 
 def entry_deviations(x: Tensor) -> tuple[Tensor, Tensor]:
