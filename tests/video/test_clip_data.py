@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from torchlr.data import CHALLENGES, RARE_CHALLENGES, CDnetDataset, synthetic_clip
+from torchlr.data import CHALLENGES, CDnetDataset, synthetic_clip
 from torchlr.io import write_image
 
 SMALL = {"length": 8, "size": (30, 40)}
 
 
-@pytest.mark.parametrize("challenge", CHALLENGES + RARE_CHALLENGES)
+@pytest.mark.parametrize("challenge", CHALLENGES)
 def test_each_challenge_changes_the_clip_and_repeats(challenge):
     before = torch.get_rng_state()
     clip = synthetic_clip(challenge, **SMALL)

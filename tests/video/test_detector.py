@@ -273,11 +273,9 @@ def test_gradients_reach_the_frames_the_solver_and_the_refiner():
         assert gradient.any()
 
 
-@pytest.mark.parametrize("context", [False, True])
-def test_saved_detector_gives_the_same_result(tmp_path, context):
+def test_saved_detector_gives_the_same_result(tmp_path):
     frames, _ = film(street(), crossing(12))
-    refiner = MaskRefiner(widths=(4, 8), context=context)
-    net = ForegroundDetector(refiner=refiner, bias=2.0).unroll(2).eval()
+    net = ForegroundDetector(refiner=MaskRefiner(widths=(4, 8)), bias=2.0).unroll(2).eval()
     torch.nn.init.normal_(net.refiner.head.weight)
     torchlr.save(net, tmp_path / "net.safetensors")
     again = torchlr.load(tmp_path / "net.safetensors")

@@ -12,7 +12,7 @@ def images():
     return torch.rand(2, 3, 12, 18, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("factor", [2, 3, 6])
+@pytest.mark.parametrize("factor", [2, 3])
 def test_filters_equal_torch(images, factor):
     size = 12 * factor, 18 * factor
     large = F.interpolate(images, size, mode="bilinear")
@@ -21,6 +21,15 @@ def test_filters_equal_torch(images, factor):
     widest = F.max_pool2d(images, 2 * factor + 1, 1, factor)
     assert torch.equal(filters.dilate(images, factor), widest)
     assert torch.equal(filters.erode(-images, factor), -widest)
+
+
+def test_even_enlargement_is_repeated_doubling(images):
+    large = images
+    for factor in (2, 2, 3):
+        large = F.interpolate(large, scale_factor=factor, mode="bilinear")
+    assert torch.allclose(
+        filters.enlarge(images, 12, (140, 213)), large[..., :140, :213], atol=1e-6
+    )
 
 
 def test_blur_is_binomial():

@@ -1,12 +1,11 @@
 """Seeded synthetic problems with known answers."""
 
 from torchlr.data.cdnet import CDnetDataset, LabelledClip
-from torchlr.data.clips import CHALLENGES, RARE_CHALLENGES, Clip, synthetic_clip
+from torchlr.data.clips import CHALLENGES, Clip, synthetic_clip
 from torchlr.data.scenes import ReflectionScene, reflection_scene
 
 __all__ = [
     "CHALLENGES",
-    "RARE_CHALLENGES",
     "CDnetDataset",
     "Clip",
     "LabelledClip",

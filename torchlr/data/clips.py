@@ -36,24 +36,6 @@ CHALLENGES = (
     "smear",
     "crowd",
 )
-RARE_CHALLENGES = (
-    "variety",
-    "small",
-    "large",
-    "halting",
-    "undershade",
-    "branches",
-    "current",
-    "spray",
-    "rain",
-    "turbulence",
-    "haze",
-    "night",
-    "thermal",
-    "sharpening",
-)
-"""They are listed apart, so that seeded draws from `CHALLENGES` give the same clips."""
-_RADII = {"variety": (0.14, 0.65), "small": (0.07, 0.16), "large": (0.55, 1.1)}
 
 
 class Clip(NamedTuple):
@@ -73,10 +55,10 @@ def synthetic_clip(
     darkest_shadow: float = 0.7,
     seed: int = 0,
 ) -> Clip:
-    """People, vehicles and other shapes that cross a scene, under any mixture of challenges.
+    """People, vehicles and other shapes that cross a scene, under any of `CHALLENGES`.
 
     Args:
-        challenges: Names from `CHALLENGES` and `RARE_CHALLENGES`. The seed draws their strength.
+        challenges: Names from `CHALLENGES`. The seed draws the strength of each.
         length: The number of frames.
         size: Their height and width.
         photos: Images (3, h, w), uint8 or in [0, 1], from which the scene and the objects take
@@ -89,20 +71,16 @@ def synthetic_clip(
     (torch.Size([8, 3, 48, 64]), torch.Size([8, 48, 64]))
     """
     chosen = {challenges} if isinstance(challenges, str) else set(challenges)
-    known = CHALLENGES + RARE_CHALLENGES
-    if unknown := chosen - set(known):
-        raise ValueError(f"unknown challenges {sorted(unknown)}; choose from {known}")
+    if unknown := chosen - set(CHALLENGES):
+        raise ValueError(f"unknown challenges {sorted(unknown)}; choose from {CHALLENGES}")
     if length < 1 or min(size) < 8:
         raise ValueError(f"a clip needs a frame of 8x8 or more, not {length} of {size}")
     dice = Dice(seed, photos)
     points = _camera(dice, chosen, length, size)
-    background = _restless(dice, chosen, points, _scenery(dice, chosen, points))
+    background = _scenery(dice, chosen, points)
     frames, cover = _populate(dice, chosen, points, background, darkest_shadow)
     light = _light(dice, chosen, points)
     frames, background = frames * light, background * light
-    if "haze" in chosen:
-        air, depth = dice.colour(), dice.uniform(0.2, 0.7)
-        frames, background = frames.lerp(air, depth), background.lerp(air, depth)
     return Clip(_record(dice, chosen, frames), cover > 0.5, background.clamp(0, 1))
 
 
@@ -126,12 +104,7 @@ def _camera(dice: Dice, chosen: set[str], length: int, size: tuple[int, int]) ->
     cos, sin = scale * angle.cos(), scale * angle.sin()
     rows = torch.stack([cos, -sin, shift[:, 0], sin, cos, shift[:, 1]], 1).view(-1, 2, 3)
     rows[..., :2] *= torch.tensor(size[::-1]) / max(size)
-    points = F.affine_grid(rows, [length, 1, *size], align_corners=False)
-    if "turbulence" in chosen:
-        cells = dice.randint(6, 24)
-        shimmer = dice.field(length, 2, (cells, cells), size, dice.uniform(1, 3))
-        points = points + dice.log_uniform(0.004, 0.02) * shimmer.permute(0, 2, 3, 1)
-    return points
+    return F.affine_grid(rows, [length, 1, *size], align_corners=False)
 
 
 def _region(dice: Dice, points: Tensor) -> Tensor:
@@ -147,10 +120,6 @@ def _scenery(dice: Dice, chosen: set[str], points: Tensor) -> Tensor:
     if dice.chance(0.6):  # Roads, floors and walls are nearly plain.
         plain = dice.colour() + dice.uniform(0.02, 0.25) * (dice.texture(side) - 0.5)
         scene = scene.lerp(plain, torch.sigmoid(30 * dice.field(1, 1, (3, 3), (side, side))))
-    if "thermal" in chosen:
-        scene = (0.1 + dice.uniform(0.3, 0.7) * scene.mean(1, keepdim=True)).expand_as(scene)
-    if "night" in chosen:
-        scene = dice.uniform(0.3, 0.9) * scene ** dice.uniform(1.2, 2.2)
     looked_at = points
     if "leaves" in chosen:
         boughs = dice.randint(6, 30)
@@ -177,42 +146,6 @@ def _scenery(dice: Dice, chosen: set[str], points: Tensor) -> Tensor:
     return frames.clamp(0, 1)
 
 
-def _restless(dice: Dice, chosen: set[str], points: Tensor, frames: Tensor) -> Tensor:
-    """The scenery with parts that move as strongly as objects do, but never leave their place."""
-    length, height, width, _ = points.shape
-    size, side = (height, width), max(height, width)
-    if "current" in chosen:  # A river, breakers, clouds or an escalator.
-        pace = dice.log_uniform(0.01, 0.15) * dice.normal(2)
-        travel = (torch.arange(length)[:, None] + dice.drift(length, 2, 6)) * pace
-        stretch = torch.tensor([dice.uniform(0.3, 1), dice.uniform(1, 3)])
-        texture = dice.texture(side)[None].mean(1, keepdim=True)
-        texture = texture - dice.uniform(0.5, 1) * _soften(texture, 9)
-        waves = _sample(texture - texture.mean(), points * stretch + travel[:, None, None])
-        water = dice.colour() + dice.log_uniform(0.2, 1.5) * waves
-        frames = frames.lerp(water, _region(dice, points) if dice.chance(0.7) else 0.9)
-    if "branches" in chosen:  # Foliage in front of something unlike it, or its shadow.
-        cells = dice.randint(8, side // 2 + 8)
-        crown = dice.field(1, 1, (3, 3), (side, side)) - dice.uniform(0, 1)
-        leaves = crown + dice.uniform(0.4, 1) * dice.field(1, 1, (cells, cells), (side, side))
-        sway = dice.field(length, 2, (4, 5), size, dice.uniform(1, 6)).permute(0, 2, 3, 1)
-        cover = _sample(torch.sigmoid(8 * leaves), points + dice.log_uniform(0.008, 0.06) * sway)
-        shaded = frames * dice.uniform(0.3, 0.8)
-        frames = frames.lerp(shaded if dice.chance(0.3) else dice.colour() / 2, cover)
-    if "spray" in chosen:  # Fountains, glitter and screens.
-        jets = dice.field(1, 1, (dice.randint(3, 6), dice.randint(4, 12)), (side, side))
-        cells = dice.randint(4, height // 2 + 4), dice.randint(8, width // 2 + 8)
-        drops = dice.field(length, 1, cells, size, dice.uniform(1, 3))
-        cover = (_sample(jets - 0.7, points) * 3).clamp(0, 1) * (
-            dice.uniform(-0.3, 0.5) + drops / 3
-        )
-        frames = frames.lerp(0.6 + dice.colour() / 2, cover.clamp(0, 1))
-    return frames.clamp(0, 1)
-
-
-def _soften(images: Tensor, width: int = 3) -> Tensor:
-    return F.avg_pool2d(F.pad(images, (width // 2,) * 4, mode="replicate"), width, 1)
-
-
 def _path(dice: Dice, chosen: set[str], length: int, radius: float, extent: Tensor) -> Tensor:
     """An object's centre in each frame, (t, 2)."""
     time = torch.arange(length)
@@ -222,8 +155,6 @@ def _path(dice: Dice, chosen: set[str], length: int, radius: float, extent: Tens
         passing, speed = dice.randint(0, length // 8), 0.6 * speed
     if "stopping" in chosen and dice.chance(0.6):
         speed = 2 * speed * ((time - passing).abs() > dice.uniform(0.1, 0.35) * length)
-    if "halting" in chosen:  # As at a high frame rate, most steps are short.
-        speed = speed * torch.where(time % 4 == 0, 2.5, dice.log_uniform(0.03, 0.5))
     heading = dice.uniform(0, 2 * math.pi) + 0.3 * dice.drift(length, 1, 16)[:, 0]
     steps = speed[:, None] * torch.stack([heading.cos(), 0.6 * heading.sin()], 1)
     path = steps.cumsum(0) + 0.02 * radius * dice.drift(length, 2, 4)
@@ -238,8 +169,6 @@ def _populate(
     side = max(height, width)
     extent = torch.tensor([width, height]) / side
     typical = dice.log_uniform(0.06, 0.55)
-    for name, radii in _RADII.items():
-        typical = dice.log_uniform(*radii) if name in chosen else typical
     lean, reach = dice.uniform(-1.6, 1.6), dice.sign() * dice.uniform(0.15, 0.7)
     objects, shade = torch.zeros(length, 4, height, width), torch.zeros(length, 1, height, width)
     fewest = 3 + round(0.3 / typical) if "crowd" in chosen else 1
@@ -249,20 +178,8 @@ def _populate(
         path = _path(dice, chosen, length, radius, extent)
         mimic = "camouflage" in chosen and dice.chance(0.7)
         surroundings = _sample(background[:1], (path.median(0).values / extent).view(1, 1, 1, 2))
-        camouflage, varied = surroundings[0] if mimic else None, "variety" in chosen
-        sprite = draw_sprite(dice, path / radius, radius * side, camouflage, varied)
-        if "thermal" in chosen:
-            warmth = (
-                dice.uniform(0.2, 0.8) * sprite[:, 3:] + sprite[:, :3].mean(1, keepdim=True) / 3
-            )
-            sprite[:, :3] = warmth
-        if "night" in chosen:
-            sprite[:, :3] *= dice.log_uniform(0.25, 1.2)
+        sprite = draw_sprite(dice, path / radius, radius * side, surroundings[0] if mimic else None)
         local = (points - path[:, None, None]) / radius
-        if varied:
-            local = local @ torch.tensor(
-                [[dice.sign(), dice.gauss(0, 0.15)], [dice.gauss(0, 0.1), 1]]
-            )
         layer = _sample(sprite, local, "zeros")
         if "smear" in chosen:
             exposure = (path.diff(dim=0, prepend=path[:1]) / radius / 4).clamp(-0.04, 0.04)
@@ -281,22 +198,6 @@ def _populate(
             mirrored = torch.stack([across, 2 * foot - down], -1)
             image = gloss * _sample(F.adaptive_avg_pool2d(sprite, 10), mirrored, "zeros")
             background = image[:, :3] + background * (1 - image[:, 3:])
-        if "undershade" in chosen:  # Little light reaches the ground right under an object.
-            low = torch.stack(
-                [across * dice.uniform(0.85, 1.05) - lean / 12, down - dice.uniform(0.08, 0.3)], -1
-            )
-            under = _sample(F.adaptive_avg_pool2d(sprite[:, 3:], 16), low, "zeros")
-            background = background * (
-                1 - dice.uniform(0.4, 0.9) * under * (3 * (down - foot) + 2).clamp(0, 1)[:, None]
-            )
-        if "night" in chosen and dice.chance(0.7):  # Its lamps light the road.
-            beam = ((across - lean) / dice.uniform(0.5, 1.5)).square() + (
-                (down - foot - reach) / dice.uniform(0.3, 1)
-            ).square()
-            glow = (
-                dice.log_uniform(0.1, 0.8) * (1 + beam[:, None]) ** -3 * (0.7 + dice.colour() / 2)
-            )
-            background = background + glow * (0.3 + 2 * background)
         if "shadows" in chosen:
             above = (down - foot) / reach
             cast = torch.stack([across + lean * above, foot + above], -1)
@@ -334,15 +235,8 @@ def _record(dice: Dice, chosen: set[str], frames: Tensor) -> Tensor:
     if "snow" in chosen:
         flakes = dice.field(length, 1, (height // 2, width // 2), (height, width), 1)
         frames = frames.lerp(torch.ones(()), (flakes - dice.uniform(1.8, 2.8)).clamp(0, 0.7))
-    if "rain" in chosen:  # Streaks, or flakes close to the lens.
-        cells = height // dice.randint(3, 8) + 1, width // dice.randint(1, 4)
-        drops = dice.field(length, 1, cells, (height, width), 1) - dice.uniform(2, 3)
-        frames = frames.lerp(torch.ones(()), (dice.uniform(0.3, 1.5) * drops).clamp(0, 0.8))
-    if "sharpening" in chosen:  # As in analogue video: halos in brightness, and smeared colour.
-        soft = _soften(frames)
-        frames = soft + dice.uniform(1, 2) * (frames - soft).mean(1, keepdim=True)
     if "blur" in chosen:
-        soft = _soften(frames)
+        soft = F.avg_pool2d(F.pad(frames, (1, 1, 1, 1), mode="replicate"), 3, 1)
         focus = dice.uniform(0.2, 0.8) + dice.uniform(0, 0.4) * dice.drift(length, 1, 2)
         frames = frames.lerp(soft, focus.clamp(0, 1)[..., None, None])
     noise = dice.log_uniform(0.008, 0.04) if "noise" in chosen else dice.log_uniform(0.001, 0.006)

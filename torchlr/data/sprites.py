@@ -123,53 +123,11 @@ def _bundle(dice: Dice) -> list[Part]:
     ]
 
 
-def _animal(dice: Dice) -> list[Part]:
-    """A body with a neck and a tail, on two or four legs, or swimming."""
-    half, deep, leg = dice.uniform(0.35, 0.6), dice.uniform(0.15, 0.3), dice.uniform(0.02, 0.07)
-    hips = dice.choice(([], [-0.1, 0.1], [-0.8, -0.6, 0.6, 0.8]))
-    shank, neck = dice.uniform(0.2, 0.38), dice.uniform(0.12, 0.3)
-    legs = [Part(x * half, 0, leg, shank, 1, swing=0.4 * (-1) ** i) for i, x in enumerate(hips)]
-    tail = Part(-0.7 * half, -0.05, dice.uniform(0.03, 0.12), 0.2, 1, tilt=dice.uniform(0.8, 2))
-    head = [
-        Part(0.85 * half, -2 * neck, dice.uniform(0.06, 0.13), neck, 0),
-        Part(half, -2 * neck - 0.1, 0.16, 0.1, dice.choice((0, 2))),
-        Part(half + 0.15, -2 * neck, 0.18, 0.025, 3),
-    ]
-    return [*legs, tail, Part(0, -deep, half, deep, 0), *head]
-
-
-def _boat(dice: Dice) -> list[Part]:
-    """A long, low hull, lorry or tram, and what stands on it."""
-    deep = dice.uniform(0.07, 0.25)
-    load = [
-        Part(dice.uniform(-0.6, 0.6), 0.1 - 2 * tall, dice.log_uniform(0.03, 0.3), tall, paint, 0.6)
-        for tall, paint in ((dice.uniform(0.08, 0.3), dice.randint(1, 3)) for _ in range(4))
-    ]
-    return [*load[: dice.randint(0, 4)], Part(0, 0, 0.95, deep, 0, dice.random())]
-
-
-def _car_from_above(dice: Dice) -> list[Part]:
-    """Seen from ahead or behind, with a dark underside and glass that may match the road."""
-    half, deep = dice.uniform(0.5, 0.8), dice.uniform(0.25, 0.4)
-    foot = 2 * deep - 0.15
-    wheels = [Part(s * 0.75 * half, foot - 0.1, 0.2 * half, 0.12, 3, 0.5) for s in (-1, 1)]
-    body = [Part(0, -0.15, half, deep, 0, 0.5), Part(0, -0.8, 0.82 * half, 0.45, 0, 0.5)]
-    glass = Part(0, dice.uniform(-0.6, -0.3), 0.72 * half, 0.16, dice.choice((1, 3)), 0.4)
-    lamps = [Part(s * 0.7 * half, foot - 0.3, 0.14, 0.06, 2) for s in (-1, 1)]
-    return [*wheels, *body, glass, Part(0, foot - 0.2, 0.45 * half, 0.08, 3, 0.3), *lamps]
-
-
-COMMON = (_person, _person, _vehicle, _bundle)
-VARIED = (*COMMON, _person, _animal, _animal, _boat, _car_from_above, _car_from_above)
-
-
-def draw_sprite(
-    dice: Dice, path: Tensor, pixels: float, mimic: Tensor | None, varied: bool = False
-) -> Tensor:
+def draw_sprite(dice: Dice, path: Tensor, pixels: float, mimic: Tensor | None) -> Tensor:
     """An object as premultiplied RGBA (t, 4, s, s), about `pixels` wide.
 
     Its limbs swing as it follows `path` (t, 2), given in half-widths. Its colours stay close to
-    `mimic` (3, 1, 1), if that is given. `varied` adds kinds, and shading that gives them volume.
+    `mimic` (3, 1, 1), if that is given.
     """
     side = min(max(round(pixels), 8), 64)
     axis = (torch.arange(side) + 0.5) * 2 / side - 1
@@ -184,11 +142,9 @@ def draw_sprite(
         pattern = pattern - pattern.mean((1, 2), keepdim=True)
         paint = (colour + dice.log_uniform(0.05, 0.9) * pattern).clamp(0, 1)
         paints.append(torch.cat([paint, torch.ones(1, side, side)]))
-    if varied and dice.chance(0.3):  # All of one material.
-        paints = [paint.lerp(paints[0], dice.uniform(0.7, 1)) for paint in paints]
     sprite = torch.zeros(len(path), 4, side, side)
-    for part in dice.choice(VARIED if varied else COMMON)(dice):
-        angle = part.tilt + part.swing * (gait if part.swing else gait[:1])
+    for part in dice.choice((_person, _person, _vehicle, _bundle))(dice):
+        angle = part.tilt + part.swing * gait
         x, y = axis - part.x, axis[:, None] - part.y
         across = x * angle.cos() + y * angle.sin()
         along = y * angle.cos() - x * angle.sin() - part.half_height
@@ -197,11 +153,5 @@ def draw_sprite(
         beyond_y = along.abs() - part.half_height + corner
         outside = (beyond_x.relu().square() + beyond_y.relu().square()).sqrt()
         distance = outside + beyond_x.maximum(beyond_y).clamp(max=0) - corner
-        paint = paints[part.paint]
-        if varied:
-            lit = dice.gauss(0, 0.1) * x / part.half_width - dice.gauss(0.1, 0.1) * (
-                y / part.half_height - 1
-            )
-            paint = torch.cat([(paint[:3] * lit.clamp(-0.6, 0.6).exp()).clamp(max=1), paint[3:]])
-        sprite = sprite.lerp(paint, (0.5 - distance * side / 2).clamp(0, 1))
+        sprite = sprite.lerp(paints[part.paint], (0.5 - distance * side / 2).clamp(0, 1))
     return sprite

@@ -30,13 +30,11 @@ class Noise(NamedTuple):
         variance: (2, h, w), of each pixel's brightness and colour.
         crowding: (1, h, w), the share of the key frames in which an object hid the pixel.
         contrast: (), the scene's range of brightness, which sets the scale of any threshold.
-        range: (2, h, w), how far down and up its brightness strays at times, objects included.
     """
 
     variance: Tensor
     crowding: Tensor
     contrast: Tensor
-    range: Tensor
 
 
 class Lighting(NamedTuple):
@@ -150,7 +148,7 @@ def fit_background(
     start = shrink(plate.picture[0], factor) * gain[:, 0]
     for _ in range(rounds):
         empty = _empty(squares, variance.detach(), slack, contrast)
-        del squares, slack
+        del squares
         empty = empty if seen is None else empty * seen
         cleaned = shrink(fitted.lerp(keys[:, 0], empty[:, 0]), factor)
         courses = _courses(decompose(cleaned.relu()) - start, count)
@@ -171,7 +169,7 @@ def fit_background(
     if seen is not None:
         variance = variance + SLIP * energy((dilate(mean) - erode(mean))[None])[0]
     shown = len(keys) if seen is None else seen.sum(0)
-    noise = Noise(variance, (shown - empty.sum(0)) / (shown + 1e-3), contrast, _range(keys, fitted))
+    noise = Noise(variance, (shown - empty.sum(0)) / (shown + 1e-3), contrast)
     return Background(mean, torch.cat([camera, patterns[1:]]), stiffness, noise), empty
 
 
@@ -186,14 +184,6 @@ def _compare(keys: Tensor, courses: Tensor, patterns: Tensor) -> tuple[Tensor, T
         brightness.append(fitted[:, 0].clone())
         squares.append(energy(deviation(some, fitted)))
     return torch.cat(brightness), torch.cat(squares)
-
-
-@torch.no_grad()
-def _range(keys: Tensor, fitted: Tensor) -> Tensor:
-    """The second lowest and second highest error of brightness, among a dozen key frames."""
-    some = slice(None, None, -(-len(keys) // 12))
-    errors = keys[some, 0] - fitted[some]
-    return blur(torch.stack([ranked(errors, i % len(errors)) for i in (1, -2)]), 1)
 
 
 def _first_variance(squares: Tensor, seen: Tensor | None, plate: Candidate) -> Tensor:

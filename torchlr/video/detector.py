@@ -129,10 +129,8 @@ class ForegroundDetector(Component):
     def log_odds(self, evidence: rule.Evidence) -> Tensor:
         """The log odds (t, h, w) that each pixel of the evidence is foreground."""
         cues = rule.judge(evidence)
-        if self.refiner is None:
-            return cues.log_odds + self.bias
-        maps = features(evidence, cues, getattr(self.refiner, "context", False))
-        return self.refiner(maps) + self.bias
+        odds = cues.log_odds if self.refiner is None else self.refiner(features(evidence, cues))
+        return odds + self.bias
 
 
 def _one_by_one(frames: list[Frame], verdicts: list[Verdict]) -> Iterator[FrameDetection]:

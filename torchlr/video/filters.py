@@ -36,9 +36,15 @@ def block_sums(images: Tensor, factor: int) -> Tensor:
 
 
 def enlarge(images: Tensor, factor: int, size: Size) -> Tensor:
-    """Interpolate what `shrink` made from images of `size` back to that size."""
+    """Interpolate what `shrink` made from images of `size` back to that size.
+
+    An even factor is applied as doublings first, which shipped weights depend on.
+    """
     if factor == 1:
         return images
+    while factor > 2 and factor % 2 == 0:
+        images = enlarge(images, 2, (2 * images.shape[-2], 2 * images.shape[-1]))
+        factor //= 2
     wide = _widen(images, factor)[..., None, : size[1]]
     first = (factor + 1) % 2 / 2 / factor
     shares = torch.linspace(
@@ -90,14 +96,6 @@ def _extreme(images: Tensor, radius: int, pick: Callable[[Tensor, Tensor], Tenso
             images = pick(images.narrow(dim, 0, length), images.narrow(dim, step, length))
             covered += step
     return images
-
-
-def neighbours(frames: Tensor) -> tuple[Tensor, Tensor]:
-    """The frame before each frame and the one after; at either end, the one that there is."""
-    if len(frames) == 1:
-        return frames, frames
-    around = torch.cat([frames[1:2], frames, frames[-2:-1]])
-    return around[:-2], around[2:]
 
 
 def median(stack: Tensor) -> Tensor:

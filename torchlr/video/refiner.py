@@ -9,23 +9,18 @@ from torch import Tensor, nn
 from torchlr.core import Component
 from torchlr.ops.flow import size_of
 from torchlr.video.colour import energy
-from torchlr.video.filters import enlarge, neighbours, whole_blocks
+from torchlr.video.filters import enlarge, whole_blocks
 from torchlr.video.rule import Cues, Evidence
 
-FEATURES, CONTEXT_FEATURES = 12, 4
-SCALED = [0, 1, 4]
-"""The features that the network may scale: the rule's log odds, the change and its surprise."""
+FEATURES = 12
 ODDS_SCALE = 8.0
 BATCH_PIXELS = 3 * 2**17
 """The network takes this many at once, which bounds the memory of its layers."""
 
 
-def features(evidence: Evidence, cues: Cues, context: bool = False) -> Tensor:
-    """The network's input (t, 12, h, w), of about unit size. The rule's log odds come first.
-
-    `context` adds four maps: two from the neighbouring frames, and the range of the key frames.
-    """
-    frames, background, (variance, crowding, contrast, usual) = evidence
+def features(evidence: Evidence, cues: Cues) -> Tensor:
+    """The network's input (t, 12, h, w), of about unit size. The rule's log odds come first."""
+    frames, background, (variance, crowding, contrast) = evidence
     difference = F.pad(cues.difference, (0, 0, 0, 0, 0, 3 - frames.shape[1]))
     spread = (variance + 1e-5).sqrt()
     ours, theirs = frames[:, :1], background[:, :1]
@@ -40,9 +35,6 @@ def features(evidence: Evidence, cues: Cues, context: bool = False) -> Tensor:
         (2 * crowding).expand_as(ours),
         2 * enlarge(cues.likeness, 2, size_of(ours)),
     ]
-    if context:
-        maps += [torch.lerp(*neighbours(x), 0.5) for x in (maps[0], maps[1][:, :1])]
-        maps.append(_squash(2 * usual / contrast).expand(len(frames), -1, -1, -1))
     return torch.cat(maps, 1)
 
 
@@ -57,14 +49,12 @@ def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> n
 
 
 class MaskRefiner(Component):
-    """A U-Net from `features` (t, n, h, w) to log odds (t, h, w). Untrained, it changes nothing.
+    """A U-Net from `features` (t, 12, h, w) to log odds (t, h, w). Untrained, it changes nothing.
 
     Args:
         widths: The channels at half size, and at each further halving.
         trust: The share of the correction that applies in evaluation mode. The network and the
             rule err in different places, so on scenes unlike the training data their mean wins.
-        context: Take the 16 features that include other frames, and draw outlines from the change
-            itself as well as from the rule.
 
     >>> evidence = torch.randn(2, FEATURES, 30, 40)
     >>> torch.equal(MaskRefiner()(evidence), evidence[:, 0] * ODDS_SCALE)
@@ -73,20 +63,17 @@ class MaskRefiner(Component):
 
     widths: tuple[int, ...] = (16, 32, 48, 64)
     trust: float = 0.5
-    context: bool = False
 
     def __post_init__(self) -> None:
-        inputs = FEATURES + CONTEXT_FEATURES * self.context
-        self._scaled = SCALED if self.context else SCALED[:1]
         self.down = nn.ModuleList(
             nn.Sequential(_convolution(finer, width, 4, 2), _convolution(width, width))
-            for finer, width in pairwise((inputs, *self.widths))
+            for finer, width in pairwise((FEATURES, *self.widths))
         )
         pairs = list(pairwise(self.widths))
         self.narrow = nn.ModuleList(nn.Conv2d(width, finer, 1) for finer, width in pairs)
         self.up = nn.ModuleList(_convolution(finer, finer) for finer, _ in pairs)
-        # For each pixel of a 2 x 2 block: an offset, and a gain on each scaled feature.
-        self.head = nn.Conv2d(self.widths[0], 4 * (1 + len(self._scaled)), 3, padding=1)
+        # For each pixel of a 2 x 2 block: an offset, and a gain on the rule's log odds.
+        self.head = nn.Conv2d(self.widths[0], 8, 3, padding=1)
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
@@ -103,8 +90,7 @@ class MaskRefiner(Component):
         merged = levels.pop()
         for narrow, stage in reversed(list(zip(self.narrow, self.up, strict=True))):
             merged = stage(levels.pop() + F.interpolate(narrow(merged), scale_factor=2.0))
-        offset, *gains = F.pixel_shuffle(self.head(merged), 2)[..., :height, :width].unbind(1)
-        correction = offset.to(maps) / 2
-        for gain, index in zip(gains, self._scaled, strict=True):
-            correction = correction.addcmul(gain, maps[:, index])
-        return ODDS_SCALE * maps[:, 0].add(correction, alpha=1 if self.training else self.trust)
+        offset, gain = F.pixel_shuffle(self.head(merged), 2)[..., :height, :width].unbind(1)
+        odds = maps[:, 0] * ODDS_SCALE
+        refined = odds * (1 + gain.to(maps)) + 4 * offset.to(maps)
+        return refined if self.training else odds.lerp(refined, self.trust)

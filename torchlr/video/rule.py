@@ -12,7 +12,7 @@ from torch import Tensor
 from torchlr.ops.flow import size_of
 from torchlr.video.background import Noise
 from torchlr.video.colour import deviation, energy
-from torchlr.video.filters import blur, dilate, enlarge, erode, neighbours, shrink, whole_blocks
+from torchlr.video.filters import blur, dilate, enlarge, erode, shrink, whole_blocks
 
 DEVIATIONS = (2.4, 6.0)
 """Of each pixel's own noise, in brightness and in colour. Codecs give colour noise long tails."""
@@ -92,4 +92,7 @@ def _cohere(votes: Tensor) -> Tensor:
     smooth = blur(votes, 1)
     grown = dilate(smooth, GAP)
     votes = votes.lerp(erode(grown, GAP), 0.5)
-    return votes.sub((smooth - torch.maximum(*neighbours(grown))).relu(), alpha=FLICKER)
+    if len(votes) == 1:
+        return votes
+    around = torch.cat([grown[1:2], grown, grown[-2:-1]])
+    return votes.sub((smooth - around[:-2].maximum(around[2:])).relu(), alpha=FLICKER)

@@ -57,7 +57,7 @@ def crops(photos: list[Tensor], seed: int) -> Crops:
     run = max(watch.observe(frames.unbind(), small), key=lambda run: len(run.poses))
     span = slice(run.start, run.start + len(run.poses))
     scene = watch.scene_for(run, frames[span].unbind(), small[span])
-    evidence = scene.evidence(small[span], run.poses)
+    evidence, _ = scene.evidence(small[span], run.poses)
     maps = scene.to_frames(features(evidence, rule.judge(evidence)), run.poses)
     stack = torch.cat([maps, mask[span, None]], 1)
     objects, pieces = mask[span].nonzero(), []
