@@ -46,8 +46,17 @@ def judge(views: Tensor, band: Tensor, single: Surface, first: Surface, second: 
         glints = _glints(views, single)
         return Verdict(torch.stack([single.flow()] * 2), glints > MIN_GLINTS)
     flows = torch.stack([first.flow(), second.flow()])
-    # Fourth powers weigh contrast above busy texture.
-    return Verdict(flows.flip(0) if other[0].norm(4) > one[0].norm(4) else flows, followed)
+    return Verdict(flows.flip(0) if _strength(other[0]) > _strength(one[0]) else flows, followed)
+
+
+def _strength(band: Tensor) -> Tensor:
+    """How much light a layer carries, judged by its edges at two scales.
+
+    Only their dark sides count, since the faintest reflection has bright glints. High powers weigh
+    contrast above busy texture.
+    """
+    fine, broad = ((100 * edges).clamp_max(0).norm(8) for edges in (band, blur(band, 4.0)))
+    return fine * broad
 
 
 def _glints(views: Tensor, surface: Surface) -> Tensor:
