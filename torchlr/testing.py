@@ -98,7 +98,8 @@ def _degenerate_matrices(solver: Solver) -> None:
 
 
 def _any_scale(solver: Solver) -> None:
-    factors = torch.tensor([1, 1e-20, 1e-6, 255, 1e15])[:, None, None]
+    # Powers of two scale without rounding, which could flip a sampler's draw.
+    factors = 2.0 ** torch.tensor([0, -66, -20, 8, 50])[:, None, None]
     out = _solve(solver.unroll(3), _sample().float() * factors)
     for part in out[:2]:
         torch.testing.assert_close(part / factors, part[:1].expand_as(part), rtol=2e-3, atol=2e-3)

@@ -92,6 +92,7 @@ class _Rules(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.waits = Counter()
+        self.alive = []  # torch 2.9 drops the attributes of a tensor that only autograd holds
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, op = dict(kwargs or {}), func.overloadpacket
@@ -136,7 +137,8 @@ class _Rules(TorchDispatchMode):
 
         def wrap(held):
             _check_type(func, held)
-            return given[id(held)] if id(held) in given else Remote(held)
+            self.alive.append(given[id(held)] if id(held) in given else Remote(held))
+            return self.alive[-1]
 
         if torch.Tag.inplace_view in func.tags:
             with torch._C._DisableTorchDispatch():
