@@ -4,6 +4,7 @@ import torch
 from torchlr.data import reflection_scene
 from torchlr.ops import HomographyWarp
 from torchlr.reflection import ParallaxMotion
+from torchlr.reflection.filters import blur
 
 SIZE = (96, 128)
 
@@ -56,6 +57,15 @@ def test_follows_a_fifth_of_the_frame_with_rotation():
 def test_the_stronger_layer_is_the_background():
     scene = reflection_scene(0, SIZE, motion=8, strength=0.8)
     assert error(estimate(scene.views).background, scene.reflection_warp) < 0.3
+
+
+def test_bright_glints_do_not_make_a_reflection_the_background():
+    size = (128, 160)
+    scene = reflection_scene(0, size, motion=8, strength=0.15)
+    dots = torch.rand(1, *size, generator=torch.Generator().manual_seed(0)) > 0.997
+    glints = scene.reflection_warp.to_views((9 * blur(dots.float(), 1.2)).clamp(0, 1))
+    found = estimate(0.6 * scene.views + 0.5 * glints).background.flow(size)[0]
+    assert (found - scene.background_warp.flow()).abs().mean() < 0.3
 
 
 @pytest.mark.parametrize(

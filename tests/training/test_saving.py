@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 import torchlr
@@ -163,7 +162,7 @@ def test_format_1_still_opens():
 def test_a_format_1_clord_still_opens():
     path = FIXTURES / "clord-format-1.safetensors"
     net, scene = torchlr.load(path), torchlr.data.reflection_scene(3, (48, 64), motion=5)
-    torch.testing.assert_close(net.state_dict(), load_file(path), rtol=0, atol=0)
+    torch.testing.assert_close(net.state_dict(), safetensors.torch.load_file(path), rtol=0, atol=0)
     with torch.no_grad():
         out = net(scene.views, warps=scene[3:5])
     assert torchlr.metrics.ncc(out.background, scene.background) > 0.97
