@@ -67,7 +67,7 @@ def mask_loss(probability: Tensor, labels: Tensor) -> Tensor:
     _require_same_shape(probability, labels)
     truth, scored = (pixels.to(probability) for pixels in split_labels(labels))
     probability = 1e-6 + (1 - 2e-6) * probability
-    with torch.autocast(probability.device.type, enabled=False):
+    with ops.full_precision(probability.device):
         entropy = F.binary_cross_entropy(probability, truth, scored, reduction="sum")
     overlap = (2 * (probability * truth).sum() + 1) / ((probability * scored + truth).sum() + 1)
     return entropy / scored.sum().clamp_min(1) + 1 - overlap

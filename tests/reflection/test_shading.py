@@ -10,7 +10,7 @@ from torchlr.reflection import ShadingCorrection
 from torchlr.reflection.filters import resize
 from torchlr.reflection.level import build_level
 from torchlr.reflection.shading import sketch
-from torchlr.reflection.waves import CELLS, SAMPLES, fit_waves, to_cells
+from torchlr.reflection.waves import CELLS, fit_waves, to_cells
 
 SIZE = (96, 128)
 NO_OFFSET = torch.zeros(1, 5, 3, 1, 1)
@@ -54,7 +54,7 @@ def test_a_veil_in_one_view_is_noticed():
 
 def test_transposing_a_sketch_equals_sketching_the_transposed_burst():
     first, second = (
-        sketch(to_cells(level, layers), resize(layers, SAMPLES), NO_OFFSET)
+        sketch(to_cells(level, layers), layers, NO_OFFSET)
         for level, layers, _ in (planted(), planted(lambda x: x.mT, lambda x: x.flip(2)))
     )
     torch.testing.assert_close(first.transposed(), second, atol=0.05, rtol=0)

@@ -165,7 +165,7 @@ class Iterative(Component):
 
         watcher = observe if keep_iterates or progress or callback else None
         by_fixed_point = self.backward == "implicit" and torch.is_grad_enabled()
-        with ops.full_precision(like):
+        with ops.full_precision(like.device):
             layers = self._layers(stage, like)
             tracking = torch.is_grad_enabled() and not by_fixed_point
             with torch.set_grad_enabled(tracking), recycling((problem, state)):

@@ -141,7 +141,7 @@ class Solver(Iterative):
         recorded = torch.is_grad_enabled() and self.backward == "unrolled" and bool(self.learnable)
         kept_layers = (self.layers or 0) * (recorded + keep_iterates)
         matrix = checked_matrix(matrix, self.copies + _COPIES_PER_LAYER * kept_layers)
-        with ops.full_precision(matrix), recycling(self.worked_on(matrix)):
+        with ops.full_precision(matrix.device), recycling(self.worked_on(matrix)):
             problem = pose(matrix, mask, frame_shape, ops.random.seed_from(generator))
             watch = {"keep_iterates": keep_iterates, "progress": progress, "callback": callback}
             problem = problem._replace(setup=self.prepare(problem))

@@ -13,9 +13,9 @@ def eager() -> bool:
     return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
 
 
-def full_precision(like: Tensor) -> AbstractContextManager:
-    """A context without autocast on `like`'s device."""
-    kind = like.device.type
+def full_precision(device: torch.device) -> AbstractContextManager:
+    """A context without autocast on `device`."""
+    kind = device.type
     return (
         torch.autocast(kind, enabled=False)
         if not eager() or torch.is_autocast_enabled(kind)

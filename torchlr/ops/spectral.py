@@ -101,7 +101,7 @@ def shrink_spectrum(
     if matrix.shape[-2] < matrix.shape[-1]:
         result, spectrum = shrink_spectrum(matrix.mT, shrink, warm)
         return result.mT, spectrum
-    with full_precision(matrix):
+    with full_precision(matrix.device):
         return _shrink_tall(matrix, shrink, warm)
 
 

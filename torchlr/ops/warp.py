@@ -21,6 +21,7 @@ from torchlr.ops.flow import (
     size_of,
     unit_grid,
 )
+from torchlr.ops.modes import full_precision
 
 SPLINE_LATTICE = 96
 """A spline is evaluated at this many points per side at most, and interpolated in between."""
@@ -182,7 +183,7 @@ class HomographyWarp(Warp):
         zoom = extent(size, self.matrix) / extent(self.size, self.matrix)
         points = ((pixel_grid(size, zoom) + 0.5) / zoom - 0.5).flatten(1).T
         matrices = self.matrix.reshape(-1, 3, 3)
-        with torch.autocast(zoom.device.type, enabled=False):
+        with full_precision(zoom.device):
             moved = transform_points(matrices, points.expand(len(matrices), -1, -1))
         return (moved - points).mT.reshape(*self.shape, 2, *size) * zoom
 

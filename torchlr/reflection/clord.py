@@ -12,6 +12,7 @@ from tqdm import tqdm
 from torchlr.core.limits import require_memory
 from torchlr.core.loop import Iterative, Layer
 from torchlr.ops.flow import size_of
+from torchlr.ops.modes import full_precision
 from torchlr.ops.warp import Warp
 from torchlr.reflection import alm
 from torchlr.reflection.detail import Source, add_detail, final_layers
@@ -140,7 +141,7 @@ class CLORD(Iterative):
         working_bytes = views[:, 0].numel() * views.element_size() * (count + 10)
         require_memory(working_bytes, "pass fewer or smaller views", views.device)
         order = [(reference + i) % count for i in range(count)]  # the reference first
-        with torch.autocast(views.device.type, enabled=False), ExitStack() as stack:
+        with full_precision(views.device), ExitStack() as stack:
             pyramid = build_pyramid(views, order, self.stages)
             size = size_of(pyramid[-1])
             tick: Callable[[], Any] | None = None
@@ -191,11 +192,11 @@ class CLORD(Iterative):
             if stage < len(small):
                 exposure = match_exposure(level, reflection)
             level = level._replace(views=exposure.offset.addcmul(level.views, exposure.gain))
-            state = alm.start(level, reflection)
+            state, weights = alm.start(level, reflection), alm.data_weights(level)
             limit = self.max_iterations * min(1, COARSEST_PIXELS / area(images)) ** DECAY
             for _ in range(self.passes[stage]):
                 run = self.run(
-                    self._pose(level, state.layers),
+                    self._pose(level, weights, state.layers),
                     state,
                     stage=stage,
                     limit=max(1, round(limit)),
@@ -213,7 +214,7 @@ class CLORD(Iterative):
             layers, exposure = self.shading(level, layers, exposure)
         return _Solution(layers, warps, tone, exposure, history)
 
-    def _pose(self, level: Level, layers: Tensor) -> alm.Problem:
+    def _pose(self, level: Level, weights: alm.Triple, layers: Tensor) -> alm.Problem:
         factors = None if self.edge_weights is None else self.edge_weights(level, layers)
         expected = None if self.prior is None else self.prior(layers)
-        return alm.Problem(level, alm.data_weights(level), factors, expected)
+        return alm.Problem(level, weights, factors, expected)

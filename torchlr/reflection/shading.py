@@ -44,8 +44,9 @@ class Sketch(NamedTuple):
         return self._replace(maps=self.maps.mT, clues=torch.cat([-direction, others], 1))
 
 
-def sketch(cells: Cells, samples: Tensor, offset: Tensor) -> Sketch:
-    """Summarise a level, its layers at size `SAMPLES`, and its views' offsets."""
+def sketch(cells: Cells, layers: Tensor, offset: Tensor) -> Sketch:
+    """Summarise a level, its layers, and its views' offsets."""
+    samples = resize(layers, SAMPLES)
     fits, means = fit_waves(cells, offset), cell_means(samples)
     centred = means - means.mean((3, 4), keepdim=True)
     contrast = (centred.square().mean((2, 3, 4), keepdim=True) + FAINTEST**2).sqrt()
@@ -107,7 +108,7 @@ class ShadingCorrection(Component):
     def forward(self, level: Level, layers: Tensor, exposure: Exposure) -> tuple[Tensor, Exposure]:
         """Better layers, `(batch, 2, c, h, w)`, and the exposure that `level` needs with them."""
         cells = to_cells(level, layers)
-        summary = sketch(cells, resize(layers, SAMPLES), exposure.offset)
+        summary = sketch(cells, layers, exposure.offset)
         doubt = (summary.veil / summary.scale / THICKEST_VEIL) ** 4
         shading = self.predict(summary) / (1 + doubt.view(-1, 1, 1, 1))
         # The offsets stood in for the shading's parallax.

@@ -70,6 +70,7 @@ class _System(NamedTuple):
     design: Tensor  # (batch, c, n * cells, unknowns)
     misfit: Tensor  # (batch, c, n * cells, 1)
     normal: Tensor
+    slope: Tensor
     offset: Tensor  # (batch, c, n - 1)
 
     def solve(self, noise: Tensor, offset_spread: Tensor) -> Tensor:
@@ -81,7 +82,7 @@ class _System(NamedTuple):
         damping = (noise[:, None, None] / spreads).square()
         expected = torch.cat([0 * waves, 0 * ones, -self.offset], -1)
         rounding = 1e-6 * self.normal.diagonal(dim1=-2, dim2=-1)
-        pull = (damping * expected)[..., None] - self.design.mT @ self.misfit
+        pull = (damping * expected)[..., None] - self.slope
         factor = torch.linalg.cholesky_ex(self.normal + (damping + rounding).diag_embed())[0]
         return torch.cholesky_solve(pull, factor)[..., 0]
 
@@ -133,7 +134,8 @@ def _pose(cells: Cells, offset: Tensor) -> _System:
     columns = [without_background(x) for x in (waves.flatten(-2), -views * own, -own)]
     design = torch.cat([x.expand(-1, views.shape[1], -1, -1) for x in columns], -1)
     offset = offset[:, 1:, :, 0, 0].mT
-    return _System(design, without_background(misfit), design.mT @ design, offset)
+    misfit = without_background(misfit)
+    return _System(design, misfit, design.mT @ design, design.mT @ misfit, offset)
 
 
 def _waves(place: Tensor) -> Tensor:

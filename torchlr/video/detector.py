@@ -11,11 +11,12 @@ from torch import Tensor
 
 from torchlr.core import Component, Solver
 from torchlr.core.limits import require_memory
+from torchlr.ops.modes import full_precision
 from torchlr.solvers import get_solver
 from torchlr.video import rule
 from torchlr.video.frames import Frame, copies, whole_clip
 from torchlr.video.refiner import features
-from torchlr.video.result import Detection, FrameDetection, Verdict, full_precision
+from torchlr.video.result import Detection, FrameDetection, Verdict
 from torchlr.video.watch import LARGE_CHUNK, LIVE, OFFLINE, Watch
 
 

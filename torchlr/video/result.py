@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchlr.core.limits import require_memory
 from torchlr.ops.flow import size_of
+from torchlr.ops.modes import full_precision
 from torchlr.video.background import Lighting
 from torchlr.video.filters import enlarge
 from torchlr.video.frames import Frame, fingerprint, floats
@@ -27,10 +28,6 @@ def overlay(frames: Tensor, mask: Tensor) -> Tensor:
     """
     red = frames.new_tensor([1, 0, 0]).view(3, 1, 1)
     return frames.lerp(red, mask.unsqueeze(-3).to(frames) / 2)
-
-
-def full_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, enabled=False)
 
 
 class Verdict(NamedTuple):

@@ -46,7 +46,7 @@ class Sketcher(nn.Module):
     """Takes the place of the shading correction, and keeps what that would read."""
 
     def forward(self, level: Level, layers: Tensor, exposure: Exposure) -> tuple[Tensor, Exposure]:
-        self.kept = sketch(to_cells(level, layers), resize(layers, SAMPLES), exposure.offset)
+        self.kept = sketch(to_cells(level, layers), layers, exposure.offset)
         return layers, exposure
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchlr.core.component import Component
 from torchlr.ops.flow import resize_flow, size_of
+from torchlr.ops.modes import full_precision
 from torchlr.ops.warp import Warp
 from torchlr.reflection.filters import band_pass, energy, fit_area, resize
 from torchlr.reflection.motion.fitting import find_parallax, fit_parallax, fit_plane, longest_to_one
@@ -62,7 +63,7 @@ class ParallaxMotion(Component):
         """The motions in `views`, `(batch, n, c, h, w)`, from the view `reference` to each."""
         height, width = fit_area(size_of(views), self.pixels)
         small = resize(views, (max(height, MIN_SIDE), max(width, MIN_SIDE))).float()
-        with torch.autocast(views.device.type, enabled=False):
+        with full_precision(views.device):
             items = [_estimate(item.roll(-reference, 0)) for item in small]
         first, second, separated, aligned = (torch.stack(part) for part in zip(*items, strict=True))
         background, reflection = (two_way(f.roll(reference, 1)).to(views) for f in (first, second))

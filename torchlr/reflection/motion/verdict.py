@@ -53,7 +53,7 @@ def _strength(band: Tensor) -> Tensor:
     """How much light a layer carries, judged by its edges at two scales.
 
     Only their dark sides count, since the faintest reflection has bright glints. High powers weigh
-    contrast above busy texture.
+    contrast above busy texture, and the factor keeps them from underflowing.
     """
     fine, broad = ((100 * edges).clamp_max(0).norm(8) for edges in (band, blur(band, 4.0)))
     return fine * broad

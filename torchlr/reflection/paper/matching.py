@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate
 
 from torchlr.ops.flow import Size, size_of
+from torchlr.ops.modes import full_precision
 from torchlr.ops.warp import FlowWarp, HomographyWarp, SplineWarp, Warp
 
 FEATURES = 1500
@@ -43,7 +44,7 @@ def update_warp(
     """
     size, share = size_of(images), STRONGEST_SHARE if other is None else 1.0
     # Building Kornia's modules draws from the global generator.
-    with torch.autocast(images.device.type, enabled=False), torch.random.fork_rng(devices=[]):
+    with full_precision(images.device), torch.random.fork_rng(devices=[]):
         features = [detect_features(image, share) for image in images]
         warps: list[Warp] = [previous[view] for view in range(len(images))]
         matched = [view == reference for view in range(len(images))]
