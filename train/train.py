@@ -91,6 +91,9 @@ def train(arguments: argparse.Namespace, folder: Path) -> None:
 
     recipe, device = load_recipe(arguments), torch.device(arguments.device)
     if distributed.is_torchelastic_launched():
+        # Imported any later, this keeps the group in its default arguments. The group's threads
+        # then outlive `destroy_process_group`, and can abort the process as Python exits.
+        importlib.import_module("torch.distributed.nn")
         if device.type != "cpu":
             device = torch.device(device.type, int(os.environ["LOCAL_RANK"]))
             torch.accelerator.set_device_index(device)

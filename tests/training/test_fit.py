@@ -70,6 +70,7 @@ def test_two_processes_equal_one_with_twice_the_batches(whole, tmp_path):
     loopback = socket.if_indextoname(1)
     done = python(
         *launch.split(),
+        HERE / "clean_exit.py",
         SCRIPT,
         RECIPE,
         "-o",
