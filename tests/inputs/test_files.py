@@ -4,6 +4,7 @@ import io
 import os
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ from torchlr.io import Frames, read_frames, read_image, video, write_image
 
 Y, X = np.mgrid[:32, :48]
 PIXELS = np.stack([5 * X, 7 * Y, 200 - 2 * X - Y], -1).astype(np.uint8)
+HLG = {"color_trc": 18, "color_primaries": 9}
 PICTURE = Image.fromarray(PIXELS)
 
 
@@ -176,13 +178,23 @@ def test_hdr_video_gets_its_colours_and_keeps_its_highlights(tmp_path):
     """A muted red in BT.2020 is a stronger one in sRGB; HLG's white is at 75%."""
     patches = np.array([[(140, 100, 90), (191,) * 3, (230,) * 3]], np.uint8)
     picture = Image.fromarray(patches.repeat(16, 0).repeat(16, 1))
-    path = encode(tmp_path / "a.mov", [picture], color_trc=18, color_primaries=9)
+    path = encode(tmp_path / "a.mov", [picture], **HLG)
     red, white, glint = read_frames(path)[0, :, 8, 8::16].T * 255
     assert red[0] / red[1] > 1.5
     assert 160 < white.min() <= white.max() < glint.min() - 20
-    built = video._tone_map.cache_info().misses
-    assert all(map(torch.equal, Frames(path), Frames(path)))
-    assert video._tone_map.cache_info().misses == built
+
+
+def test_threads_share_one_tone_map_and_get_their_own_frames(tmp_path):
+    paths = [
+        encode(tmp_path / f"{grey}.mov", [Image.new("RGB", (48, 16), (grey,) * 3)] * 30, **HLG)
+        for grey in (60, 120, 180)
+    ]
+    alone = [read_frames(path) for path in paths]
+    kept = video._tone_maps(os.getpid())
+    built = kept.cache_info().misses
+    with ThreadPoolExecutor(3) as threads:
+        assert all(map(torch.equal, threads.map(read_frames, paths), alone))
+    assert kept.cache_info().misses == built
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from av.filter import Graph
 
 DEFAULT_RATE = 25.0
+KEPT_TONE_MAPS = 8
 BT_601 = 6
 """FFmpeg's code for the matrix it converts RGB with; untagged, players assume BT.709 for HD."""
 HDR_CURVES = (16, 18)
@@ -104,9 +105,10 @@ class _Converter:
     def __call__(self, frame: "VideoFrame") -> Tensor:
         if self.hdr:
             source = frame.width, frame.height, frame.format.name
-            tone_map = _tone_map(source, self.size, (os.getpid(), threading.get_ident()))
-            tone_map.vpush(frame)
-            rgb = tone_map.vpull()
+            tone_map, lock = _tone_maps(os.getpid())(source, self.size)
+            with lock:
+                tone_map.vpush(frame)
+                rgb = tone_map.vpull()
         else:
             rgb = self.scaler.reformat(frame, *self.size, "rgb24", interpolation="AREA")
         pixels = torch.from_numpy(rgb.to_ndarray()).permute(2, 0, 1)
@@ -115,12 +117,18 @@ class _Converter:
 
 
 @functools.cache
-def _tone_map(source: tuple[int, int, Any], size: tuple[int, int], owner: object) -> "Graph":
-    """A filter from HDR to sRGB. `reformat` could do it too, but would clip the highlights.
+def _tone_maps(process: int) -> Callable[..., tuple["Graph", threading.Lock]]:
+    """`_tone_map`, keeping the latest few, since a colour table takes seconds to build.
 
-    It is kept because its colour table takes seconds to build. Threads and forked processes cannot
-    share one, so `owner` tells them apart.
+    A forked process can neither use nor free its parent's, whose threads it lacks.
     """
+    return functools.lru_cache(KEPT_TONE_MAPS)(_tone_map)
+
+
+def _tone_map(
+    source: tuple[int, int, Any], size: tuple[int, int]
+) -> tuple["Graph", threading.Lock]:
+    """A filter from HDR to sRGB, and its lock. `reformat` would clip the highlights."""
     from av.filter import Graph
 
     graph, (width, height) = Graph(), size
@@ -131,7 +139,7 @@ def _tone_map(source: tuple[int, int, Any], size: tuple[int, int], owner: object
         graph.add("format", "rgb24"),
         graph.add("buffersink"),
     ).configure()
-    return graph
+    return graph, threading.Lock()
 
 
 def _intact_frames(
