@@ -5,6 +5,8 @@ from torchlr.data import reflection_scene
 from torchlr.ops import HomographyWarp
 from torchlr.reflection import ParallaxMotion
 from torchlr.reflection.filters import blur
+from torchlr.reflection.motion.peeling import Peeler
+from torchlr.reflection.motion.verdict import _strengths
 
 SIZE = (96, 128)
 
@@ -57,6 +59,13 @@ def test_follows_a_fifth_of_the_frame_with_rotation():
 def test_the_stronger_layer_is_the_background():
     scene = reflection_scene(0, SIZE, motion=8, strength=0.8)
     assert error(estimate(scene.views).background, scene.reflection_warp) < 0.3
+
+
+def test_the_layer_that_is_found_first_is_not_favoured():
+    scene = reflection_scene(0, SIZE, motion=8, strength=0.5)
+    band = blur(scene.views, 1.6) - blur(scene.views, 5)
+    one, other = (Peeler(warp) for warp in (scene.background_warp, scene.reflection_warp))
+    torch.testing.assert_close(_strengths(band, one, other), _strengths(band, other, one).flip(0))
 
 
 def test_bright_glints_do_not_make_a_reflection_the_background():

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
-from torchlr.reflection.filters import blur, consensus
-from torchlr.reflection.motion.peeling import log_level, peel_both
+from torchlr.reflection.filters import NOISE, blur, consensus
+from torchlr.reflection.motion.peeling import Peeler, log_level, peel_both
 from torchlr.reflection.motion.sweep import Surface
 from torchlr.reflection.sampling import gather
 
@@ -31,12 +31,12 @@ def judge(views: Tensor, band: Tensor, single: Surface, first: Surface, second: 
     `single` is the best account of the views by one opaque surface.
     """
     peelers = first.peeler(), second.peeler()
-    one, other = peel_both(band, *peelers)
     evidence = blur(second.confidence * (first.confidence / 0.3).clamp_max(1), 4.0)
     if first.claimed_by(second).max() > 0.5:
         # The second motion may be a part of one opaque scene: ask for places that need both.
         rivals = (*peelers, single.peeler())
         alone = torch.stack([log_level(band - peeler(band)) for peeler in rivals]).amin(0)
+        one, other = peel_both(band, *peelers)
         gain = alone - log_level(band - one - other)
         gain = gain * math.prod(peeler.covered for peeler in rivals)
         evidence = evidence.minimum(blur(gather(gain, peelers[0].to_layer).mean(0), 4.0))
@@ -46,17 +46,23 @@ def judge(views: Tensor, band: Tensor, single: Surface, first: Surface, second: 
         glints = _glints(views, single)
         return Verdict(torch.stack([single.flow()] * 2), glints > MIN_GLINTS)
     flows = torch.stack([first.flow(), second.flow()])
-    return Verdict(flows.flip(0) if _strength(other[0]) > _strength(one[0]) else flows, followed)
+    strengths = _strengths(band, *peelers) + _strengths(blur(views, 1.6) - blur(views, 5), *peelers)
+    return Verdict(flows.flip(0) if strengths[1] > strengths[0] else flows, followed)
 
 
-def _strength(band: Tensor) -> Tensor:
-    """How much light a layer carries, judged by its edges at two scales.
+def _strengths(band: Tensor, first: Peeler, second: Peeler) -> Tensor:
+    """How much light each layer carries: the log of the summed 16th powers of its edges.
 
-    Only their dark sides count, since the faintest reflection has bright glints. High powers weigh
-    contrast above busy texture, and the factor keeps them from underflowing.
+    Only their dark sides count, since the faintest reflection has bright glints. The power weighs
+    contrast above busy texture. The layer peeled first takes what both could explain, so each goes
+    first once.
     """
-    fine, broad = ((100 * edges).clamp_max(0).norm(8) for edges in (band, blur(band, 4.0)))
-    return fine * broad
+    forward, backward = (
+        torch.stack([layer[0] for layer in peel_both(band, *order)])
+        for order in ((first, second), (second, first))
+    )
+    darkness = -(forward + backward.flip(0)).flatten(1)
+    return (16 * darkness.clamp_min(NOISE / 10).log()).logsumexp(1)
 
 
 def _glints(views: Tensor, surface: Surface) -> Tensor:
