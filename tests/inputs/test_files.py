@@ -182,6 +182,10 @@ def test_hdr_video_gets_its_colours_and_keeps_its_highlights(tmp_path):
     red, white, glint = read_frames(path)[0, :, 8, 8::16].T * 255
     assert red[0] / red[1] > 1.5
     assert 160 < white.min() <= white.max() < glint.min() - 20
+    kept = video._tone_maps(os.getpid())
+    built = kept.cache_info().misses
+    assert all(map(torch.equal, Frames(path), Frames(path)))
+    assert kept.cache_info().misses == built
 
 
 def test_threads_share_one_tone_map_and_get_their_own_frames(tmp_path):

@@ -32,6 +32,11 @@ def unit_columns(x: Tensor) -> Tensor:
     return ops.divide(x, ops.norm(x, -2))
 
 
+def value_after(values: Tensor, rank: Tensor) -> Tensor:
+    """The singular value in (batch, 1, r) that follows the first `rank`; zero if there is none."""
+    return F.pad(values, (0, 1)).gather(-1, rank.long())
+
+
 def balanced(factors: Factors) -> Factors:
     """The same product, with each pair of columns equally long."""
     length = ops.sqrt(ops.norm(factors.left, -2) * ops.norm(factors.right, -2))

@@ -14,7 +14,7 @@ from torchlr import ops
 from torchlr.core import Problem
 from torchlr.ops.linalg import wide_gram
 from torchlr.solvers.steps.deviations import clip_misfit, entry_deviations, fade_misfit
-from torchlr.solvers.steps.factors import Factors, unit_columns
+from torchlr.solvers.steps.factors import Factors, unit_columns, value_after
 from torchlr.solvers.steps.sampling import tall_sample
 
 _RANK_SAMPLE = 512  # of the shorter side; twice as many of the longer
@@ -92,7 +92,7 @@ class _Components(NamedTuple):
         shares = (torch.arange(right.shape[-1], device=rank.device) < rank).to(right)
         if shrunk:
             values = ops.norm(left, -2)
-            shares = shares * (1 - ops.divide(F.pad(values, (0, 1)).gather(-1, rank), values))
+            shares = shares * (1 - ops.divide(value_after(values, rank), values))
         return left @ (right * shares).mT
 
 

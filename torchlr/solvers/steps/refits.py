@@ -8,7 +8,13 @@ from torchlr import ops
 from torchlr.core import Layer, Problem
 from torchlr.ops.regression import weighted_regression
 from torchlr.solvers.steps.deviations import misfit_level
-from torchlr.solvers.steps.factors import Factors, times_left, times_right, unit_columns
+from torchlr.solvers.steps.factors import (
+    Factors,
+    times_left,
+    times_right,
+    unit_columns,
+    value_after,
+)
 
 
 def completion_step(problem: Problem) -> Tensor:
@@ -76,7 +82,7 @@ def tangent_step(
     core = torch.cat([(left + along_right).mT, beside], -2).mT  # thin factors lie column by column
     left, values, rotation = ops.truncated_svd(core)
     values = values.unsqueeze(-2)
-    dropped = F.pad(values, (0, 1)).gather(-1, active.sum(-1, keepdim=True, dtype=torch.long))
+    dropped = value_after(values, active.sum(-1, keepdim=True))
     right = torch.cat([right, basis], -1).bmm(rotation[..., :rank] * active)
     return Factors(left[..., :rank] * (values[..., :rank] * active), right), dropped
 

@@ -2,12 +2,17 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from torchlr import ops
 from torchlr.core import Problem
 from torchlr.solvers.steps.deviations import clip_misfit, fade_misfit, winsorize, worst_deviation
-from torchlr.solvers.steps.factors import Factors, corrected, largest_entry, unit_columns
+from torchlr.solvers.steps.factors import (
+    Factors,
+    corrected,
+    largest_entry,
+    unit_columns,
+    value_after,
+)
 from torchlr.solvers.steps.rank import (
     CLEAR_GAP,
     active_columns,
@@ -40,8 +45,8 @@ def spectral_start(
     factors = Factors(left / problem.share_observed(), right)
     found = torch.zeros_like(active[..., :1])
     for _ in range(3):
-        values = F.pad(ops.norm(factors.left.detach(), -2), (0, 1))
-        clear = values[..., :width] >= CLEAR_GAP * values.gather(-1, active.sum(-1, True).long())
+        values = ops.norm(factors.left.detach(), -2)
+        clear = values[..., :width] >= CLEAR_GAP * value_after(values, active.sum(-1, True))
         before, found = found, (clear * active).sum(-1, keepdim=True)
         doubt = (found > before) & (found < active.sum(-1, keepdim=True))
         if ops.ruled_out(doubt):
@@ -49,7 +54,7 @@ def spectral_start(
         known = _only(factors, clear * active)
         rest = clip_misfit(known.misfit(problem)) * completion_step(problem)
         again = partial_svd(known.product() + rest, wider, problem.seed)
-        factors = Factors(*(torch.where(doubt, *pair) for pair in zip(again, factors, strict=True)))
+        factors = _where(doubt, again, factors)
     return _searched(problem, factors, active, searches)
 
 
@@ -83,6 +88,10 @@ def _only(factors: Factors, flags: Tensor) -> Factors:
     return Factors(*(x[..., : flags.shape[-1]] * flags for x in factors))
 
 
+def _where(items: Tensor, yes: Factors, no: Factors) -> Factors:
+    return Factors(*(torch.where(items, *pair) for pair in zip(yes, no, strict=True)))
+
+
 def _searched(problem: Problem, factors: Factors, active: Tensor, searches: int) -> Factors:
     """The `active` columns of `factors`, which have one more to show the floor of the spectrum.
 
@@ -93,8 +102,8 @@ def _searched(problem: Problem, factors: Factors, active: Tensor, searches: int)
     first = torch.arange(width, device=active.device) == 0
     for _ in range(searches if width > 1 else 0):
         left, right = (x.detach() for x in factors)
-        values = F.pad(ops.norm(left, -2), (0, 1))
-        floor = values.gather(-1, active.sum(-1, keepdim=True).long())
+        values = ops.norm(left, -2)
+        floor = value_after(values, active.sum(-1, keepdim=True))
         clear = (values[..., :width] >= _TRUSTED * floor) & spread_out(left, right)[..., :width]
         trusted = (clear | first) * active
         doubt = (trusted != active).any(-1, keepdim=True) & (floor < _STALL * before)
@@ -102,7 +111,7 @@ def _searched(problem: Problem, factors: Factors, active: Tensor, searches: int)
             break
         known, before = _only(factors, trusted), floor * doubt
         again = partial_svd(corrected(known, _pull(problem, known)), wider, problem.seed, factors)
-        factors = Factors(*(torch.where(doubt, *pair) for pair in zip(again, factors, strict=True)))
+        factors = _where(doubt, again, factors)
     return _only(factors, active)
 
 
